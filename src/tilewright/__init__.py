@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from tilewright.schedule.schedule import Schedule
     from tilewright.schedule.trace import Trace
     from tilewright.targets.accelerator import Accelerator as Target
-    from tilewright.targets.accelerator import Copy, Link, MatrixUnit, Memory, ScalarUnit, VectorUnit
+    from tilewright.targets.accelerator import Copy, Firmware, Link, MatrixUnit, Memory, ScalarUnit, VectorUnit
     from tilewright.targets.chips import chip
     from tilewright.targets.host import host_target
     from tilewright.tuner.sketches import Sketch
@@ -37,6 +37,7 @@ __all__ = [
     "CompilerBugWarning",
     "Copy",
     "Error",
+    "Firmware",
     "Function",
     "Intrinsic",
     "Kernel",
@@ -94,7 +95,7 @@ _NAMES_BY_MODULE = {
     "reports.kernel": "Report",
     "schedule.schedule": "Schedule",
     "schedule.trace": "Trace",
-    "targets.accelerator": "Accelerator Copy Link MatrixUnit Memory ScalarUnit VectorUnit",
+    "targets.accelerator": "Accelerator Copy Firmware Link MatrixUnit Memory ScalarUnit VectorUnit",
     "targets.chips": "chip",
     "targets.host": "host_target",
     "tuner.sketches": "Sketch",

@@ -53,7 +53,7 @@ class ConstantLoader:
             assert isinstance(library, NativeKernel)
 
             def pack() -> Array:
-                arrays = {name: self._laid_out(step, name) for name in packing.sources if name not in in_place}
+                arrays = {name: laid_out(self._graph, step, name) for name in packing.sources if name not in in_place}
                 kernel.pack(in_place | arrays)
                 return library.packed
 
@@ -70,8 +70,8 @@ class ConstantLoader:
         return content
 
     def _shared(self, step: PlannedCall, parameter: str) -> Array:
-        """Returns what `_laid_out` does, from the store."""
-        content = self._computed(self._operand_recipe(step, parameter), lambda: self._laid_out(step, parameter))
+        """Returns what `laid_out` does, from the store."""
+        content = self._computed(self._operand_recipe(step, parameter), lambda: laid_out(self._graph, step, parameter))
         return _as_array(content, step.call.program.buffers[parameter])
 
     def _tiled(self, step: PlannedCall, kernel: AcceleratorKernel, buffer: Buffer) -> Array:
@@ -79,13 +79,7 @@ class ConstantLoader:
         if not (tiling := kernel.tilings.get(buffer.name)):
             return self._shared(step, buffer.name)
         recipe = _digest(tiling, self._operand_recipe(step, buffer.name))
-        return _as_array(self._computed(recipe, lambda: tiling.pack(self._laid_out(step, buffer.name))), buffer)
-
-    def _laid_out(self, step: PlannedCall, parameter: str) -> Array:
-        """Returns a constant in its layout, and in the type of its buffer."""
-        value, order = dict(zip(step.call.named, step.operands, strict=True))[parameter]
-        elements = self._graph.elements(value, step.call.program.buffers[parameter].dtype)
-        return np.require(elements.squeeze().transpose(order), requirements=["C", "A"])
+        return _as_array(self._computed(recipe, lambda: tiling.pack(laid_out(self._graph, step, buffer.name))), buffer)
 
     def _operand_recipe(self, step: PlannedCall, parameter: str) -> str:
         value, order = dict(zip(step.call.named, step.operands, strict=True))[parameter]
@@ -107,6 +101,13 @@ class ConstantLoader:
             return _digest(facts, rewrite(value.formula, by_recipe), value.combiner, value.depths)
         assert value.array is not None
         return _digest(facts, value.array.dtype, array_digest(value.array))
+
+
+def laid_out(graph: Graph, step: PlannedCall, parameter: str) -> Array:
+    """Returns the constant that a step passes for a parameter, in its layout and in the type of its buffer."""
+    value, order = dict(zip(step.call.named, step.operands, strict=True))[parameter]
+    elements = graph.elements(value, step.call.program.buffers[parameter].dtype)
+    return np.require(elements.squeeze().transpose(order), requirements=["C", "A"])
 
 
 def _as_array(content: Array, buffer: Buffer) -> Array:

@@ -4,7 +4,7 @@ import ctypes
 import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
-from functools import cache, reduce
+from functools import reduce
 from itertools import compress
 from os import PathLike
 from pathlib import Path
@@ -15,16 +15,18 @@ from tilewright.auto.rules import default_schedule
 from tilewright.codegen.c.bundle import MARK, Bundle, ModuleCall
 from tilewright.codegen.c.module import Module, emit
 from tilewright.codegen.c.names import Identifiers, c_type
+from tilewright.codegen.firmware.bundle import FirmwareBundle
+from tilewright.codegen.firmware.module import FirmwareModule, emit_firmware
+from tilewright.driver.constants import laid_out
 from tilewright.driver.export_chain import ChainTranslator
 from tilewright.driver.generated_calls import without_calls
 from tilewright.driver.jobs import CompileJob
 from tilewright.driver.networks import Network
-from tilewright.driver.pipeline import LoadedKernel
+from tilewright.driver.pipeline import LoadedKernel, schedule
 from tilewright.errors import Error
-from tilewright.graph.values import Value
+from tilewright.graph.plan import PlannedCall
 from tilewright.ir.arguments import Array, address, argument_strides, dense_strides
 from tilewright.ir.buffer import Buffer
-from tilewright.ir.dtypes import DType
 from tilewright.ir.expr_printer import expr_text, index_text
 from tilewright.ir.index import Expr, product
 from tilewright.ir.program import (
@@ -38,7 +40,10 @@ from tilewright.ir.program import (
 )
 from tilewright.ir.stmt import Store
 from tilewright.ir.substitute import transposed
+from tilewright.lower.accelerator.packing import Tiling
 from tilewright.runtime.interface import check_plain_calls
+from tilewright.targets.accelerator import Accelerator
+from tilewright.targets.base import Target
 from tilewright.targets.cpu import Cpu, cpu_named
 from tilewright.targets.host import processor_name
 from tilewright.targets.intrinsics.catalog import lacking
@@ -53,7 +58,7 @@ def export_kernel(kernel: LoadedKernel, folder: str | PathLike[str], cpu: str | 
         job = replace(job, program=reduce(_with_row_major_result, job.program.results, job.program))
     program = job.program
     check_plain_calls(program.name, (), kernel.interface.result_form)
-    bundle, target = _new_bundle(program.name if name is None else name, cpu)
+    bundle, target = _new_bundle(program.name if name is None else name, cpu, job.target)
     if program.measured or any(result.geometry for result in program.results):
         advice = "Allocate the largest shape that is needed, and return the whole array with its length."
         raise Error(f"cannot export {program.name}, which returns a view or has sizes that depend on data. {advice}")
@@ -68,7 +73,8 @@ def export_kernel(kernel: LoadedKernel, folder: str | PathLike[str], cpu: str | 
             case ArrayParameter(own, buffer) if own in captured:
                 if buffer.name in kernel.written or own != buffer.name:
                     raise Error(f"cannot export {program.name}, which writes to or is passed the captured array {own}")
-                pointers[own] = constants[own] = _add_strided_weights(bundle, captured[own].get())
+                array = _packed(captured[own].get(), _tilings(module, own))
+                pointers[own] = constants[own] = _add_strided_weights(bundle, array)
             case ArrayParameter(own, buffer):
                 formal = _add_array(bundle, names, own, buffer, buffer.name in kernel.written)
                 if own != buffer.name:
@@ -106,7 +112,9 @@ def export_network(
     """Writes a model as a C function of its inputs, its outputs and its open sizes. Returns the files."""
     names = _formal_names()
     program = network.program
-    bundle, target = _new_bundle(names.new(Path(network.name).stem) if name is None else name, cpu)
+    bundle, target = _new_bundle(
+        names.new(Path(network.name).stem) if name is None else name, cpu, network.graph.target
+    )
     size_names = [names[size] for size in program.sizes]
     inputs = [_add_array(bundle, names, value.label, value.buffer, False) for value in network.inputs]
     outputs = []
@@ -145,18 +153,25 @@ def _module_calls(bundle: Bundle, network: Network, target: Cpu | None) -> list[
     calls = []
     modules: dict[object, Module] = {}
 
-    @cache
-    def weights(value: Value, dtype: DType) -> str:
-        return bundle.add_weights(network.graph.elements(value, dtype).tobytes())
+    def weights(step: PlannedCall, name: str, module: Module) -> str:
+        return bundle.add_weights(_packed(laid_out(network.graph, step, name), _tilings(module, name)).tobytes())
 
     for call in network.calls:
         program = call.kernel.program
         if (key := (program, call.kernel.job.frozen)) not in modules:
             modules[key] = _module_for(call.kernel, call.kernel.job, target)
         named = call.step.call.named.items()
-        known = [weights(value, program.buffers[name].dtype) if value.is_constant else "0" for name, value in named]
+        known = [weights(call.step, name, modules[key]) if value.is_constant else "0" for name, value in named]
         calls.append(ModuleCall(modules[key], known, list(program.hints.values())))
     return calls
+
+
+def _tilings(module: Module, name: str) -> tuple[Tiling, ...]:
+    return module.tilings.get(name, ()) if isinstance(module, FirmwareModule) else ()
+
+
+def _packed(array: Array, tilings: Sequence[Tiling]) -> Array:
+    return reduce(lambda own, tiling: tiling.pack(own.reshape(tiling.shape)), tilings, array)
 
 
 def _with_row_major_result(program: Program, result: Result) -> Program:
@@ -181,8 +196,10 @@ def _with_row_major_result(program: Program, result: Result) -> Program:
 
 def _module_for(kernel: LoadedKernel, job: CompileJob, other: Cpu | None) -> Module:
     """Generates a kernel's C for a processor. AMX is left out, since it needs the operating system's permission."""
-    if not isinstance(job.target, Cpu):
-        raise Error(f"only a kernel for a CPU can be exported, but {job.program.name} is for {job.target.name}")
+    if isinstance(job.target, Accelerator):
+        plan = kernel.plan if job.program is kernel.job.program else schedule(job, job.normalize())
+        return emit_firmware(plan.program, job.target, job.frozen)
+    assert isinstance(job.target, Cpu)
     target = other or job.target
     target = replace(target, features=tuple(word for word in target.features if not word.startswith("amx")))
     if job.is_scheduled or (target == job.target and job.program is kernel.job.program):
@@ -196,12 +213,17 @@ def _formal_names() -> Identifiers:
     return Identifiers(_NOT_IN_HEADERS)
 
 
-def _new_bundle(name: str, cpu: str | None) -> tuple[Bundle, Cpu | None]:
-    target = None if cpu is None else cpu_named(cpu)
+def _new_bundle(name: str, cpu: str | None, target: Target | None) -> tuple[Bundle, Cpu | None]:
+    """Returns an empty bundle, and the processor that its C is for, unless that is this machine's."""
     is_word = isinstance(name, str) and bool(re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII))
     if not is_word or _formal_names().new(name) != name or hasattr(ctypes.CDLL(None), name):
         raise Error(f"a C function cannot be called {name!r}, or that name is taken in C. Pass another as name.")
-    return Bundle(name, cpu or processor_name()), target
+    if isinstance(target, Accelerator) and target.language == "pipes":
+        control_core = replace(cpu_named(cpu or "portable"), threads=1)
+        return FirmwareBundle(name, f"the control core of {target.name}{f', a {cpu}' if cpu else ''}"), control_core
+    if target and not isinstance(target, Cpu):
+        raise Error(f"cannot export {name} for {target.name}, since only a CPU or a tw.Target runs C")
+    return Bundle(name, cpu or processor_name()), None if cpu is None else cpu_named(cpu)
 
 
 def _add_array(bundle: Bundle, names: Identifiers, name: str, buffer: Buffer, is_written: bool) -> str:

@@ -35,7 +35,7 @@ class ChainTranslator:
                     element = f"*(const {c_type(dtype)} *)({self.text(source)})"
                     yield f"{self._variable(name)} = {element}{' != 0' if dtype.kind == 'b' else ''};"
                 case Reserve(name, size, alternates):
-                    block = bundle.add_blocks(2 if alternates else 1)
+                    block = bundle.add_blocks(2 if alternates else 1, size)
                     if alternates:
                         yield f"tw_alternate(tw_blocks + {block});"
                     yield f"TW_RESERVE({self._variable(name)}, {block}, {self.text(size)});"

@@ -19,6 +19,7 @@ from tilewright.graph.loops import invariant_values
 from tilewright.graph.masks import inline_masks
 from tilewright.graph.programs import BoundProgram, Orders, call_of, conversion
 from tilewright.graph.quantized.passes import keep_integer
+from tilewright.graph.quantized.signs import takes_bytes
 from tilewright.graph.reading_order import reading_orders
 from tilewright.graph.shared_factors import join_products
 from tilewright.graph.siblings import MAX_ARRAYS, sibling_key, side_by_side
@@ -219,7 +220,7 @@ def _kernels(graph: Graph, outputs: Sequence[Value]) -> list[KernelNests | Routi
     """Rewrites a graph as its mode allows and its target needs, and cuts it into kernels."""
     epilogues = {}
     with graph.building():
-        if isinstance(graph.target, Cpu) and not graph.mode.strict:
+        if graph.target and takes_bytes(graph.target) and not graph.mode.strict:
             epilogues = keep_integer(graph, outputs)
         if graph.mode.fastmath:
             fold_scales(graph, outputs)

@@ -11,6 +11,8 @@ from tilewright.ir.memoization import lazy_property
 from tilewright.ir.program import Program, ScalarParameter
 
 PLACEHOLDER = re.compile(r"\$(?:(?P<pointer>[^\W\d]\w*)|\{(?P<name>\w+)\[(?P<coordinates>[\d, ]*)\]\})")
+DISTANCE = re.compile(r"\(&\$\{[^}]*\} - &\$\{[^}]*\}\)")
+"""Stands for the elements from one place to another, which is how the code holds a stride."""
 VALUE = re.compile(r"\$\{(?P<value>(?P<name>\w+)(?:\.stride\[(?P<axis>\d+)\])?)\}")
 """Stands for an extent or a scalar, or in a setup also for a stride."""
 

@@ -17,7 +17,7 @@ from tilewright.targets.host import host_target, processor_name
 
 _LATER_FIELDS = re.compile(
     r", (?:is_ordered|is_array_sum|is_cuda|is_complex|fastmath=False, flushes)=False|, (?:swizzle|stages)=0|, grain=1\b"
-    r"|, geometry=None|, extents=\(\), setup='', release=''"
+    r"|, geometry=None|, extents=\(\), setup='', release=''|, (?:c|fill|clear)=''|, c=\(\)"
 )
 """Matches the fields that the IR has gained since version 1 of the records, whose keys have to stay as they are."""
 _STORED_DIGESTS = {"12316bd7": "7865b0b0", "e6577e10": "39b6d872"}

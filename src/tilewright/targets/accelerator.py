@@ -1,7 +1,8 @@
 """Describes accelerators, which have scratchpads, links between them and several units."""
 
 import math
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal
@@ -11,6 +12,7 @@ from tilewright.ir.buffer import GLOBAL
 from tilewright.ir.dtypes import TYPE_NAMES
 from tilewright.ir.intrinsic import Intrinsic
 from tilewright.targets.base import Core, MemoryLevel, Target
+from tilewright.targets.templates import check_box_template, check_template, check_vector_template, placeholders
 
 CORE_AXIS = "core"
 """What a loop is bound to if its iterations run on different cores."""
@@ -54,10 +56,13 @@ class Memory:
     rows: int = 1
     row_bytes: int = 1
     """A buffer's last two axes are stored in whole tiles of `rows` by `row_bytes`."""
+    c: str = ""
+    """The address at which the control core sees the memory, which scalar code needs."""
 
     def __post_init__(self) -> None:
         _check(self, ["name"], ["capacity", "alignment", "rows", "row_bytes"])
         _require(self.name[0].isupper(), f"the name of the memory {self.name} must start with a capital letter")
+        check_template(f"the address of {self.name}", self.c, ())
 
     def tile(self, itemsize: int) -> tuple[int, int]:
         """Returns the rows and the columns of the tiles in which elements of some size are stored."""
@@ -67,7 +72,8 @@ class Memory:
         """Returns the bytes that a buffer takes."""
         *outer, rows, columns = 1, 1, *shape
         whole = (-(-extent // side) * side for extent, side in zip((rows, columns), self.tile(itemsize), strict=True))
-        return -(-math.prod((*outer, *whole, itemsize)) // self.alignment) * self.alignment
+        unit = math.lcm(self.alignment, itemsize)
+        return -(-math.prod((*outer, *whole, itemsize)) // unit) * unit
 
 
 @dataclass(frozen=True)
@@ -82,9 +88,14 @@ class Copy:
     """Whether it can put a constant around what it reads."""
     windows: bool = False
     """Whether it can gather the patches of an image into a matrix: img2col."""
+    c: str = ""
+    fill: str = ""
+    """The C templates that copy a box, and that write its padding."""
 
     def __post_init__(self) -> None:
         _check(self, ["name"])
+        check_box_template(f"the copy {self.name}", self.c, ["to", "from"])
+        check_box_template(f"the padding of {self.name}", self.fill, ["to", "value"])
 
 
 @dataclass(frozen=True)
@@ -129,12 +140,23 @@ class VectorUnit:
     lacks: Sequence[str] = ()
     """Operations that it cannot do, by NumPy's names."""
     latency: int = 0
+    c: Mapping[str, str] | Sequence[tuple[str, str]] = ()
+    """The C template of each operation. Operations that share one may share a key, with spaces between them."""
 
     def __post_init__(self) -> None:
         _check(self, ["name", "pipe", "memory"], ["bytes_per_cycle"])
+        pairs = tuple(self.c.items()) if isinstance(self.c, Mapping) else self.c
+        _require(isinstance(pairs, tuple), f"the c of {self.name} must be a dictionary, but it is {self.c!r}")
+        object.__setattr__(self, "c", tuple((name, text) for key, text in pairs for name in str(key).split()))
+        for name, template in dict(self.c).items():
+            check_vector_template(name, template)
         _hold(self, "dtypes", str)
         _hold(self, "lacks", str)
         _require(set(self.dtypes) <= set(TYPE_NAMES), f"the dtypes of {self.name} must be among {TYPE_NAMES}")
+
+    def template(self, operation: str) -> str:
+        """Returns the C template of an operation, which is empty if there is none."""
+        return dict(self.c).get(operation, "")
 
 
 @dataclass(frozen=True)
@@ -146,9 +168,12 @@ class MatrixUnit:
     pipe: str
     intrinsics: Sequence[Intrinsic]
     latency: int = 0
+    clear: str = ""
+    """The C template that sets a box of sums to their first value."""
 
     def __post_init__(self) -> None:
         _check(self, ["name", "pipe"])
+        check_box_template(f"the clearing of {self.name}", self.clear, ["to", "value"])
         _hold(self, "intrinsics", Intrinsic)
         own = (
             replace(each, operands=tuple(replace(o, contiguous=0) for o in each.operands)) for each in self.intrinsics
@@ -174,6 +199,28 @@ class ScalarUnit:
 Unit = VectorUnit | MatrixUnit | ScalarUnit
 
 
+@dataclass(frozen=True, kw_only=True)
+class Firmware:
+    """Holds the headers and the C templates by which a chip's control core orders its pipes and starts its cores."""
+
+    include: Sequence[str] = ()
+    set_flag: str = ""
+    wait_flag: str = ""
+    barrier: str = ""
+    """Returns when all pipes of the core are done."""
+    launch: str = ""
+    """Calls `$task($argument, core)` on each core, and returns when all are done. A single core needs none."""
+
+    def __post_init__(self) -> None:
+        _hold(self, "include", str)
+        for name in self.include:
+            _require(bool(re.fullmatch(r"[\w./+-]+|<[\w./+-]+>", name)), f"{name!r} is not the name of a header")
+        for word in "set_flag", "wait_flag":
+            check_template(word, getattr(self, word), ["source", "target"], ["id"])
+        check_template("barrier", self.barrier, ())
+        check_template("launch", self.launch, ["task", "argument"], ["cores"])
+
+
 @dataclass(frozen=True)
 class Accelerator(Target):
     """Describes a machine whose units compute only in memories of their own. The first memory is the main one.
@@ -195,10 +242,15 @@ class Accelerator(Target):
     """How many flags each pipe has toward each other one."""
     gigahertz: float = 1.0
     language: Literal["pipes", "pallas"] = "pipes"
+    firmware: Firmware = Firmware()
     simulated: bool = False
 
     def __post_init__(self) -> None:
         _check(self, counts=["cores", "flag_ids"])
+        _require(isinstance(self.firmware, Firmware), f"its firmware is {self.firmware!r}, not a tw.Firmware")
+        flags = self.firmware.set_flag, self.firmware.wait_flag
+        has_ids = all("id" in placeholders(template) for template in flags if template)
+        _require(has_ids or self.flag_ids == 1, "the templates for flags need $id, unless flag_ids is 1")
         _require(isinstance(self.name, str) and self.name.isprintable(), f"its name is {self.name!r}")
         _require(isinstance(self.gigahertz, int | float) and self.gigahertz > 0, "gigahertz must be positive")
         for name, kinds in ("memories", Memory), ("links", Link), ("units", Unit):

@@ -30,7 +30,7 @@ from tilewright.ir.bounds import size_ranges
 from tilewright.ir.buffer import Buffer
 from tilewright.ir.calls import Callee
 from tilewright.ir.expr import Failure, negation
-from tilewright.ir.index import ZERO, greatest, least
+from tilewright.ir.index import ZERO, Index, greatest, least
 from tilewright.ir.intrinsic import PLACEHOLDER, VALUE, Intrinsic
 from tilewright.ir.node import Node, find, node_count
 from tilewright.ir.program import Program
@@ -86,6 +86,8 @@ class Module:
     callees: tuple[Callee, ...] = ()
     generators: tuple[str, ...] = ()
     """The parameters that are generators of random numbers."""
+    fixed_bytes: tuple[int, int] | None = None
+    """The workspace of one thread and the packed bytes, if sizes do not change them."""
 
     def pragmas(self, *gcc_options: str) -> str:
         """Fixes which products fuse, where the user's own command line compiles the source."""
@@ -123,7 +125,9 @@ def emit(program: Program, target: Cpu, frozen: Collection[str] = ()) -> Module:
     can_regroup = not any(intrinsic.headers or intrinsic.definitions for intrinsic in intrinsics)
     identity = _identify(packing, writer.packed, frozen, flags) if packing else None
     host = tuple(writer.definitions.callees), program.generators
-    return Module(source, flags, tuple(printer.failures), tuple(link), reads, identity, can_regroup, *host)
+    return Module(
+        source, flags, tuple(printer.failures), tuple(link), reads, identity, can_regroup, *host, writer.fixed_bytes
+    )
 
 
 def _is_left_to_compiler(program: Program) -> bool:
@@ -222,14 +226,21 @@ class _ModuleWriter:
             f"  const int64_t {self.writer.names[s]} = tw_sizes[{n}];\n" for n, s in enumerate(self.program.given)
         )
 
+    @property
+    def fixed_bytes(self) -> tuple[int, int] | None:
+        """Returns the bytes that `Module` has under this name."""
+        workspace, packed = sum(self._parts(), ZERO), self.packed.size
+        return None if workspace.terms or packed.terms or self.heap.numbers else (workspace.offset, packed.offset)
+
+    def _parts(self) -> list[Index]:
+        return [greatest(ZERO, *(a.size for a in arenas)) for arenas in (self.shared, self.definitions.task_arenas)]
+
     def _bytes(self) -> list[str]:
         """Returns the shared part of the workspace, each thread's, and the distance from one thread's to the next.
 
         A processor prefetches beyond the end of a copy that it writes, and must not take another thread's lines.
         """
-        shared, private = (
-            greatest(ZERO, *(a.size for a in arenas)) for arenas in (self.shared, self.definitions.task_arenas)
-        )
+        shared, private = self._parts()
         return [self.writer.text(size) for size in (shared, private, private + least(2 * private, _MAX_THREAD_GAP))]
 
     def _entry(self, entry: str, function: str, arguments: Sequence[str]) -> str:

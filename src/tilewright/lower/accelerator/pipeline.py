@@ -24,7 +24,9 @@ from tilewright.lower.accelerator.three_address import three_address_code
 from tilewright.targets.accelerator import CORE_AXIS, Accelerator, VectorUnit
 
 
-def lower_for_accelerator(program: Program, target: Accelerator) -> Program:
+def lower_for_accelerator(
+    program: Program, target: Accelerator, selector: type[InstructionSelector] = InstructionSelector
+) -> Program:
     """Lowers a scheduled program to tasks for the cores, inside loops and branches that the host runs."""
     if program.sizes:
         problem = f"{target.name} needs to know all sizes, so {program.name} cannot be dynamic"
@@ -34,7 +36,7 @@ def lower_for_accelerator(program: Program, target: Accelerator) -> Program:
             problem = f"loop {loop.name} is bound to {loop.thread}, but {target.name} has cores"
             raise Error(message(problem, loop.origin, f'Bind it to "{CORE_AXIS}" instead.'))
     program = separate_inits(program, Names(program), keep_intrinsics=True)
-    builder = _TaskBuilder(program, target)
+    builder = _TaskBuilder(selector(program, target))
     body = builder.body(program.body, program.temporaries, Context())
     return rewrite(replace(program, body=body, temporaries=tuple(builder.arrays)), _without_single_loop)
 
@@ -56,9 +58,9 @@ def _is_for_host(node: Stmt, target: Accelerator) -> bool:
 class _TaskBuilder:
     """Divides a program into the host's control flow and tasks, and lowers each task."""
 
-    def __init__(self, program: Program, target: Accelerator) -> None:
-        self.target = target
-        self.selector = InstructionSelector(program, target)
+    def __init__(self, selector: InstructionSelector) -> None:
+        self.target = selector.target
+        self.selector = selector
         self.arrays: list[Buffer] = []
         """The temporaries in the main memory that outlive a task."""
 
@@ -99,7 +101,7 @@ class _TaskBuilder:
 
     def operations(self, node: Stmt) -> Stmt | Body:
         if isinstance(node, Instruction) and isinstance(node.place, VectorUnit):
-            return three_address_code(node, node.place.memory, self.selector.scalars)
+            return three_address_code(node, node.place, self.selector.scalars)
         return node
 
 

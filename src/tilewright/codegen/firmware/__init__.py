@@ -1,0 +1,1 @@
+"""Prints plain C for the control core of an accelerator."""
