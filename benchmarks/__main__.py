@@ -83,7 +83,7 @@ def main():
         "first-calls": partial(first_calls.run_suite, against=options.against, turns=options.turns),
         "loading": partial(run_limits, "loading", startup.measure_loading),
         "callers": partial(run_limits, "several threads calling MiniLM", startup.measure_callers),
-        "accelerators": partial(run_limits, "simulated cycles over the busiest pipe's", accelerators.measure),
+        "accelerators": accelerators.run_suite,
         **{name: partial(tuning.run_suite, name, seeds=options.seeds) for name in tuning.SUITES},
         "tvm": tuning.run_beside_tvm,
     }

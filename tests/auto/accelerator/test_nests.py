@@ -204,6 +204,12 @@ def test_a_third_accelerator_takes_under_a_hundred_lines(capsys):
     assert len(example.read_text().splitlines()) < 100
 
 
+def test_an_architect_sees_what_a_change_costs(capsys):
+    runpy.run_path(str(Path(__file__).parents[3] / "examples" / "vary_a_chip.py"), run_name="__main__")
+    base, slow, small, many = (int(line.split()[-6]) for line in capsys.readouterr().out.splitlines())
+    assert many < base < min(slow, small)
+
+
 @pytest.mark.parametrize(
     "change, problem",
     [

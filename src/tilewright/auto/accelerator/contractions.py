@@ -5,25 +5,26 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tilewright.analysis.matching import FlatNest
-from tilewright.auto.accelerator.measures import Allowance, accelerator_of
-from tilewright.auto.accelerator.product_cycles import Epilogue, Reuse, result_strips, sliding_passes
+from tilewright.auto.accelerator.measures import Allowance, accelerator_of, is_consecutive
+from tilewright.auto.accelerator.product_cycles import Epilogue, Reuse, flat_staging, result_strips, sliding_passes
 from tilewright.auto.accelerator.product_tiles import ProductTile, ranked_tiles
-from tilewright.auto.accelerator.routes import route, route_new
+from tilewright.auto.accelerator.routes import route, route_new, stage_fused_rows
 from tilewright.auto.accelerator.tiles import bind_to_cores, share_among_cores
 from tilewright.auto.context import Declined, Planner
 from tilewright.auto.contraction.driver import find_mappings, open_blocks, tensorize, through_branch
 from tilewright.auto.contraction.factoring import factor_sum
 from tilewright.auto.contraction.hooks import Staging, Tensorizer, TiledNest, TilePlan
-from tilewright.auto.contraction.mappings import Group, LoopMapping, MappedOperand, family_of
+from tilewright.auto.contraction.mappings import LoopMapping, MappedOperand, family_of
 from tilewright.auto.contraction.meanings import mapped_part
 from tilewright.auto.contraction.normalization import normalize
-from tilewright.auto.contraction.steps import run_on, split_group
+from tilewright.auto.contraction.steps import current_value, run_on, split_group
 from tilewright.ir.expr import Load, constant_value
 from tilewright.ir.intrinsic import Intrinsic
 from tilewright.ir.node import find
 from tilewright.ir.reductions import keeps_order
 from tilewright.ir.stmt import If, written_by
-from tilewright.lower.accelerator.boxes import flat_offset, padded_source
+from tilewright.ir.substitute import substitute
+from tilewright.lower.accelerator.boxes import padded_source
 from tilewright.targets.intrinsics.families import Family, Member
 
 _MAX_WASTE = 512
@@ -68,13 +69,6 @@ def map_product(
     Their results may be just one `tile`, which was chosen for the loops around them.
     """
     return tensorize(planner, block, loops, [MatrixUnits(planner, allowance, tile)])
-
-
-def is_consecutive(planner: Planner, load: Load, group: Group) -> bool:
-    """Says whether an element moves by equal steps along some loops, if they are fused."""
-    steps = [flat_offset(load, ()).coefficient(axis.name) for axis in group]
-    last = steps[-1]
-    return last is not None and all(step == last * planner.extent(*group[n + 1 :]) for n, step in enumerate(steps))
 
 
 def split_into_strips(
@@ -204,6 +198,24 @@ class _AcceleratorPlan(TilePlan):
             nest.steps[:1] = s.split(nest.steps[0], self.planner.length(nest.steps[0]))
             self.sum_block = nest.block
             nest.block = s.rfactor(nest.steps[0], nest.block)
+        self._stage_fused_rows(nest)
+
+    def _stage_fused_rows(self, nest: TiledNest) -> None:
+        """Fetches the inputs whose fused rows are consecutive by just those rows, which a box would round up."""
+        planner = self.planner
+        loops = planner.schedule.loops(nest.block)
+        first_step = loops.index(nest.steps[0])
+        for use, reuse in zip(self.mapping.inputs, self.reuse, strict=True):
+            value = current_value(planner, nest.block, self.mapping, use)
+            value = substitute(value, planner.block(nest.block).node.bindings)
+            if not isinstance(value, Load) or not (memory := flat_staging(planner, use)):
+                continue
+            repeating = (
+                n for n in range(first_step) if loops[n] not in value.variables and planner.length(loops[n]) > 1
+            )
+            kept = next((n for n in repeating if n >= self.allowance.floor), first_step)
+            depth = {Reuse.TILE: first_step, Reuse.TASK: kept}.get(reuse, first_step + len(nest.steps))
+            planner.succeeds(stage_fused_rows, planner, nest.block, value, memory, depth, self.allowance)
 
     def staging(self, nest: TiledNest, operand: MappedOperand) -> Staging:
         at = nest.innermost() if operand.written or self.mapping.has_epilogue else nest.steps[-1]

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tilewright.auto.accelerator.contractions import is_consecutive, map_product, matrix_mappings, split_into_strips
-from tilewright.auto.accelerator.measures import Allowance, accelerator_of
+from tilewright.auto.accelerator.contractions import map_product, matrix_mappings, split_into_strips
+from tilewright.auto.accelerator.measures import Allowance, accelerator_of, is_consecutive
 from tilewright.auto.accelerator.product_cycles import Epilogue
 from tilewright.auto.accelerator.product_tiles import ProductTile, ranked_tiles
 from tilewright.auto.accelerator.residents import keep_shared

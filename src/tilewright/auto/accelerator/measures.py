@@ -6,7 +6,10 @@ from dataclasses import dataclass, field
 from tilewright.auto.context import Planner
 from tilewright.ir.accesses import Access
 from tilewright.ir.buffer import GLOBAL
+from tilewright.ir.expr import Load
 from tilewright.ir.footprint import footprint, outer_ranges
+from tilewright.ir.stmt import Axis
+from tilewright.lower.accelerator.boxes import flat_offset
 from tilewright.targets.accelerator import Accelerator, Memory
 
 
@@ -42,3 +45,10 @@ def box_bytes(planner: Planner, found: Sequence[Access], depth: int, memory: str
 def streaming_blocks(planner: Planner, blocks: Iterable[str]) -> int:
     """Counts those of some blocks that use global memory, and so need room for copies."""
     return sum(any(access.buffer.memory == GLOBAL for access in planner.block(name).accesses) for name in blocks)
+
+
+def is_consecutive(planner: Planner, load: Load, group: Sequence[Axis]) -> bool:
+    """Says whether an element moves by equal steps along some loops, if they are fused."""
+    steps = [flat_offset(load, ()).coefficient(axis.name) for axis in group]
+    last = steps[-1]
+    return last is not None and all(step == last * planner.extent(*group[n + 1 :]) for n, step in enumerate(steps))

@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.auto.accelerator.measures import Allowance, accelerator_of
+from tilewright.auto.accelerator.measures import Allowance, accelerator_of, is_consecutive
 from tilewright.auto.context import Planner
 from tilewright.auto.contraction.mappings import Group, LoopMapping, MappedOperand
 from tilewright.ir.buffer import GLOBAL
@@ -59,6 +59,16 @@ def sliding_passes(mapping: LoopMapping) -> Group:
     subscripts = (value.variables for use in mapping.inputs for value in use.loads[0].indices)
     sliding = set[str]().union(*(names for names in subscripts if names & spatial))
     return tuple(axis for axis in mapping.passes if axis.name in sliding)
+
+
+def flat_staging(planner: Planner, use: MappedOperand) -> str | None:
+    """Returns the last memory on an input's way, if the links up to it can copy fused rows as they lie in an array."""
+    load = use.loads[0]
+    links = accelerator_of(planner).route(load.buffer.memory, use.operand.memory)
+    if use.value != load or load.buffer.memory != GLOBAL or len(links) < 2:
+        return None
+    is_able = links[-2].copy(frozenset(["strides"])) and links[-1].copy(frozenset(["strides", "pads"]))
+    return links[-1].source if is_able else None
 
 
 def result_strips(target: Accelerator, points: Grid) -> Grid:
@@ -194,7 +204,7 @@ class TileEstimate:
             return 0
         link = links[-1]
         size = math.prod(self.sizes[str(name)] for name in use.axes) * use.access.dtype.itemsize
-        time = _transfer_cycles(link, size, self._box(use.loads[0], ())[1])
+        time = _transfer_cycles(link, size, self._box(use, ())[1])
         self.stepping[link.pipe] = self.stepping[link.pipe] + self.steps * time
         return time
 
@@ -205,11 +215,18 @@ class TileEstimate:
         shape = [_largest([1, *(sizes.get(name, 1) for name in value.variables)]) for value in load.indices]
         return np.maximum(_room(memory, shape, load.dtype.itemsize) - self._tile_room(use, memory.name), 0)
 
-    def _box(self, load: Load, whole: Group) -> tuple[list[Grid], Grid]:
+    def _box(self, use: MappedOperand, whole: Group) -> tuple[list[Grid], Grid]:
         """Returns the box that an access covers in a step and in some `whole` loops, and its consecutive bytes."""
+        load = use.loads[0]
         counts: dict[str, Grid] = {}
+        flat = set[str]()
         for name, group in self.mapping.groups.items():
             size = self.sizes[name]
+            is_rows = len(group) > 1 and name in self.mapping.target.axes and name in use.axes
+            if is_rows and flat_staging(self.planner, use) and is_consecutive(self.planner, load, group):
+                counts[group[-1].name] = size
+                flat.add(group[-1].name)
+                continue
             wraps: Grid = False
             for n, axis in enumerate(group):
                 row = self.planner.extent(*group[n + 1 :])
@@ -223,9 +240,10 @@ class TileEstimate:
         is_dense: Grid = True
         for value, side in zip(load.indices[::-1], map(self.planner.number, load.buffer.shape[::-1]), strict=True):
             steps = ((value.coefficient(name), counts[name]) for name in value.variables.intersection(counts))
-            span = np.minimum(1 + sum(side if step is None else abs(step) * (n - 1) for step, n in steps), side)
+            span = 1 + sum(side if step is None else abs(step) * (n - 1) for step, n in steps)
+            span = span if value.variables & flat else np.minimum(span, side)
             run = run * np.where(is_dense, span, 1)
-            is_dense = is_dense & (span == side)
+            is_dense = is_dense & (span == side) & value.variables.isdisjoint(flat)
             shape.insert(0, span)
         # A frozen array is stored tile by tile.
         return shape, math.prod(shape) * load.dtype.itemsize if load.buffer.name in self.planner.frozen else run
@@ -237,7 +255,7 @@ class TileEstimate:
         """
         load, memory = use.loads[0], self.target.memory(link.target)
         sliding = sliding_passes(self.mapping)
-        boxes = [self._box(load, whole) for whole in ((), sliding, self.mapping.reducing)]
+        boxes = [self._box(use, whole) for whole in ((), sliding, self.mapping.reducing)]
         times = [_transfer_cycles(link, math.prod(shape) * load.dtype.itemsize, run) for shape, run in boxes]
         rooms = [_room(memory, shape, load.dtype.itemsize) for shape, _ in boxes]
         held, uses = self._kept(use)

@@ -1,10 +1,11 @@
 """Adds the copies along an accelerator's links that a block needs, each in the loop where it costs least."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
 from tilewright.auto.accelerator.measures import Allowance, accelerator_of, box_bytes
-from tilewright.auto.context import Planner
+from tilewright.auto.context import Declined, Planner
 from tilewright.errors import ScheduleError
 from tilewright.ir.buffer import GLOBAL, Buffer
 from tilewright.ir.expr import Load
@@ -91,6 +92,22 @@ def _is_fused(planner: Planner, site: Site[Block], load: Load, rank: int) -> boo
     is_divided = any(atom.variables.intersection(names) for value in load.indices for atom in value.compounds)
     is_even = is_divided and all(flat_offset(load, site.axes).coefficient(name) is not None for name in names)
     return is_even and can_reshape(planner)
+
+
+def stage_fused_rows(planner: Planner, block: str, load: Load, memory: str, depth: int, allowance: Allowance) -> None:
+    """Copies an input to a memory on its way, inside `depth` loops, with one axis for the subscripts of fused loops."""
+    s, site = planner.schedule, planner.block(block)
+    if not _is_fused(planner, site, load, len(site.loops) - depth):
+        raise Declined("its tile is a box.")
+    inner = {axis.name for axis in axes_of(site.loops[depth:]) if axis.extent.constant != 1}
+    offset = flat_offset(load, site.axes)
+    parts = [offset.part(own) for value in load.indices if (own := value.variables & inner)]
+    axes = [part // math.gcd(*(step for _, step in part.terms)) for part in dict.fromkeys(parts) if part.terms]
+    known = s.blocks()
+    s.reindex(block, load.buffer.name, at=site.loops[depth - 1].name if depth else None, axes=axes, memory=memory)
+    for name, rank in _new_copies(planner, known):
+        if not _route_on_links(planner, name, rank, allowance):
+            raise Declined("no link can copy its rows.")
 
 
 def can_reshape(planner: Planner) -> bool:

@@ -98,7 +98,9 @@ def _computed_windows(planner: Planner, store: Store, loops: Sequence[str]) -> l
         if len(loads := distinct_loads(factor)) == 1 and factor != loads[0] and loads[0].buffer != store.buffer:
             reads = planner.length(*factor.variables.intersection(loops))
             spans = (_span(planner, value, loops) for value in loads[0].indices)
-            if reads >= _MIN_OVERLAP * math.prod(spans):
+            # Computing a strided window for each tap also makes it consecutive, for all the results that share it.
+            is_strided = any(abs(step) > 1 for value in loads[0].indices[-1:] for _, step in value.part(loops).terms)
+            if reads >= _MIN_OVERLAP * math.prod(spans) and not (is_strided and reads < planner.length(*loops)):
                 found.append((factor, loads[0]))
     return found
 
