@@ -39,6 +39,11 @@ class Form:
     reduces: bool = False
     """Whether it folds each row into one element of `to`."""
 
+    @property
+    def arrays(self) -> dict[str, Load]:
+        """Returns the operands that a call takes by their addresses."""
+        return {name: each for name, each in self.operands.items() if name != "value" and isinstance(each, Load)}
+
 
 @dataclass(frozen=True)
 class _Box:
@@ -105,9 +110,7 @@ def _split(box: _Box) -> _Box:
         high, low = f"{name}_high", f"{name}_low"
         latest = period - 1 if phase.terms else phase.offset
         parts = {high: ceil_div(index(extent + latest), period).offset, low: period}
-        extents = {
-            new: n for old, own in box.extents.items() for new, n in (parts if old == name else {old: own}).items()
-        }
+        extents = {own: n for own, n in box.extents.items() if own != name} | parts
         value = index(high) * period + index(low) - phase
         box = box.rewritten(extents, {name: value}, *in_range(value, 0, extent))
     return box
@@ -129,91 +132,81 @@ def _merged(box: _Box) -> _Box:
     for high, low in permutations(box.extents, 2):
         length = box.extents[low]
         steps = [(box.step(name, high), box.step(name, low)) for name in box.operands]
-        is_bound = all(
-            _is_bound(each, [high]) and each.variables.isdisjoint(box.extents.keys() - {high})
-            for each in box.conditions
-            if high in each.variables
-        )
-        if (
-            is_bound
-            and low not in variables_of(box.conditions)
-            and all(b is not None and a == b * length for a, b in steps)
-        ):
+        if low not in variables_of(box.conditions) and all(b is not None and a == b * length for a, b in steps):
             extents = {name: n * length if name == high else n for name, n in box.extents.items() if name != low}
-            values = {high: index(high) // length, low: index(high) - index(high) // length * length}
-            return _merged(box.rewritten(extents, values))
+            row = index(high) // length
+            joined = box.rewritten(extents, {high: row, low: index(high) - row * length})
+            if all(_is_bound(each, list(extents)) for each in joined.conditions if high in each.variables):
+                return _merged(joined)
     return box
 
 
-def _is_bound(condition: Expr, inner: Sequence[str]) -> bool:
+def _is_bound(condition: Expr, inner: Sequence[str | None]) -> bool:
     """Tells whether a condition bounds at most one of some axes, and does nothing else with them."""
     plain = without_division(condition)
-    own = condition.variables.intersection(inner)
+    own = condition.variables.intersection(filter(None, inner))
     return not own or (len(own) == 1 and isinstance(plain, Constraint) and bool(plain.index.coefficient(*own)))
 
 
-def _inner_axes(form: Form, box: _Box, target: Accelerator) -> Iterator[tuple[str | None, ...]]:
-    """Yields each choice of axes that one call can take, from the innermost. None stands for an extent of 1."""
+def _inner_axes(form: Form, box: _Box, target: Accelerator) -> list[tuple[str | None, ...]]:
+    """Returns each choice of axes that one call can take, from the innermost. None stands for an extent of 1."""
     known = placeholders(form.template)
 
-    def fits(axis: str, level: int, word: str) -> bool:
-        if (box.step("to", axis) == 0) != (form.reduces and level == 0):
+    def implied_step(name: str, level: str) -> float | None:
+        """Returns the step that a template which names none takes for granted."""
+        if name not in form.arrays:
+            return 0
+        if level == "rows":
+            return target.memory(form.arrays[name].buffer.memory).row_bytes / form.arrays[name].dtype.itemsize
+        return int(not (form.reduces and name == "to")) if level == "count" else None
+
+    def fits(axis: str, level: str) -> bool:
+        steps = {name: box.step(name, axis) for name in form.operands}
+        if (steps["to"] == 0) != (form.reduces and level == "count") or (level != "count" and level not in known):
             return False
-        for name, operand in form.operands.items():
-            step = box.step(name, axis)
-            if name == "value" or not isinstance(operand, Load):
-                implied: float | None = 0
-            elif level:
-                implied = (
-                    target.memory(operand.buffer.memory).row_bytes / operand.dtype.itemsize if level == 1 else None
-                )
-            else:
-                implied = int(not (form.reduces and name == "to"))
-            if step is None or step < 0 or (f"{name}_{word}" not in known and step != implied):
-                return False
-        return True
+        return all(
+            step is not None and step >= 0 and (f"{name}_{LEVELS[level]}" in known or step == implied_step(name, level))
+            for name, step in steps.items()
+        )
 
     choices: list[tuple[str | None, ...]] = [()]
-    for level, (extent, word) in enumerate(LEVELS.items()):
-        axes = (
-            [axis for axis in reversed([*box.extents]) if fits(axis, level, word)]
-            if not level or extent in known
-            else []
-        )
+    for level in LEVELS:
+        axes = [axis for axis in reversed([*box.extents]) if fits(axis, level)]
         choices = [(*own, axis) for own in choices for axis in (*axes, None) if axis is None or axis not in own]
-    for choice in choices:
-        if all(_is_bound(condition, list(filter(None, choice))) for condition in box.conditions):
-            yield choice
+    return [choice for choice in choices if all(_is_bound(condition, choice) for condition in box.conditions)]
 
 
 def _calls(form: Form, box: _Box, inner: Sequence[str | None], target: Accelerator) -> Body:
+    """Returns the call along the inner axes, in loops over the others. It is skipped where it would be empty."""
+    outer = [axis for axis in box.axes if axis.name not in inner]
+    ranges = {**box.outer, **ranges_of(outer)}
     own = box_bounds([axis for axis in box.axes if axis.name in inner], box.conditions)
-    loops = box_bounds([axis for axis in box.axes if axis.name not in inner], own.guards)
-    ranges = {**box.outer, **ranges_of(axis for axis in box.axes if axis.name not in inner)}
+    loops = box_bounds(outer, own.guards)
     extents = {axis.name: simplify(axis.extent, ranges) for axis in own.axes}
     if any(interval(extent, ranges)[1] < 1 for extent in extents.values()):
         return ()
-    first = {
-        name: simplify(substitute(value, {a.name: a.start for a in own.axes}), ranges)
-        for name, value in box.operands.items()
-    }
-    arrays = {name: value for name, value in first.items() if name != "value" and isinstance(value, Load)}
-    kind = next((arrays[name] for name in ("b", "a") if name in arrays), arrays["to"]).dtype
-    values: dict[str, Expr] = {name: value for name, value in first.items() if name not in arrays}
-    for (extent, word), axis in zip(LEVELS.items(), inner, strict=True):
-        values[extent] = extents[axis] if axis else ONE
-        for name in first:
-            unit = arrays[name].dtype.itemsize if name in arrays else 1
-            values[f"{name}_{word}"] = index(
-                unit * (box.step(name, axis) or 0 if axis else name in arrays and extent == "count")
-            )
-    values |= {"bytes": (extents[inner[0]] if inner[0] else ONE) * kind.itemsize, "size": index(kind.itemsize)}
-    words = {"op": form.operation, "type": kind.name}
+    corner = {axis.name: axis.start for axis in own.axes}
+    first = replace(form, operands={n: simplify(substitute(x, corner), ranges) for n, x in box.operands.items()})
+    numbers: dict[str, Index] = {}
+    for (level, word), axis in zip(LEVELS.items(), inner, strict=True):
+        numbers[level] = extents[axis] if axis else ONE
+        for name in form.operands:
+            size = form.arrays[name].dtype.itemsize if name in form.arrays else 1
+            step = box.step(name, axis) if axis else int(level == "count" and name in form.arrays)
+            numbers[f"{name}_{word}"] = index(size * (step or 0))
+    has_points = unproven((less(0, extent) for extent in extents.values()), ranges)
+    call = when(conjunction([*loops.mask, *has_points]), (_call(first, numbers, target),))
+    return when(conjunction(loops.guards), nest(loops.axes, *call))
+
+
+def _call(form: Form, numbers: Mapping[str, Index], target: Accelerator) -> ChipCall:
+    """Returns the call of a template on the box that starts at its operands, given its extents and steps."""
+    arrays = form.arrays
+    dtype = next(arrays[name] for name in ("b", "a", "to") if name in arrays).dtype
+    words = {"op": form.operation, "type": dtype.name}
     for name, element in arrays.items():
         words |= {f"{name}_memory": target.named(element.buffer.memory), f"{name}_type": element.dtype.name}
-    values = {name: values[name] for name in placeholders(form.template) if name in values}
-    call = ChipCall(
-        form.label, form.template, tuple(words.items()), (*arrays, *values), (*arrays.values(),), (*values.values(),)
-    )
-    has_points = unproven((less(0, extent) for extent in extents.values()), ranges)
-    return when(conjunction(loops.guards), nest(loops.axes, *when(conjunction([*loops.mask, *has_points]), (call,))))
+    known = {**numbers, **form.operands, "bytes": numbers["count"] * dtype.itemsize, "size": index(dtype.itemsize)}
+    values = {name: known[name] for name in placeholders(form.template) if name in known and name not in arrays}
+    names = *arrays, *values
+    return ChipCall(form.label, form.template, (*words.items(),), names, (*arrays.values(),), (*values.values(),))
