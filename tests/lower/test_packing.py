@@ -6,6 +6,10 @@ import numpy as np
 import pytest
 
 import tilewright as tw
+from tilewright.ir.node import find
+from tilewright.ir.stmt import read_by
+from tilewright.lower.accelerator.boxes import flat_offset
+from tilewright.lower.accelerator.nodes import Instruction
 
 from oracle import assert_same, floats
 
@@ -15,11 +19,10 @@ def product(A, B, C):
         C[i, j] = sum(np.float32(A[i, k]) * np.float32(B[k, j]) for k in range(len(B)))
 
 
-def small_davinci(burst=32):
+def small_davinci():
     chip = tw.chip("davinci")
     memories = [replace(each, capacity=8192) if each.name[0] == "L" else each for each in chip.memories]
-    links = [replace(each, burst=burst) if each.source == "GM" else each for each in chip.links]
-    return replace(chip, memories=memories, links=links, cores=2)
+    return replace(chip, memories=memories, cores=2)
 
 
 @pytest.mark.parametrize(("rows", "depth", "columns"), [(16, 128, 128), (20, 70, 150), (3, 1, 200), (4, 0, 40)])
@@ -34,12 +37,14 @@ def test_whole_and_partial_tiles(rows, depth, columns):
 
 def test_a_tile_is_one_run():
     a, b, c = floats(16, 128, dtype=np.float16), floats(128, 256, dtype=np.float16), floats(16, 256)
-    function = tw.jit(product, target=small_davinci(burst=512), simulate=True)
-    plain, packed = function.compile(a, b, c), function.freeze(B=b).compile(a, c)
-    plain(a, b, c)
-    packed(a, c)
-    assert packed.counts["MTE2 busy"] < plain.counts["MTE2 busy"]
-    assert "B: float16[128, 256]" not in packed.source
+    kernel = tw.jit(product, target=small_davinci(), simulate=True).freeze(B=b).compile(a, c)
+    copies = [each for each in find(Instruction, kernel._executable.library.program) if "B" in read_by(each)]
+    assert copies
+    for copy in copies:
+        offset = flat_offset(copy.store.value, copy.axes)
+        rows, columns = copy.axes
+        assert columns.extent.offset < 256
+        assert (offset.coefficient(rows.name), offset.coefficient(columns.name)) == (columns.extent.offset, 1)
 
 
 def test_overlapping_tiles_stay_as_they_are():
