@@ -13,7 +13,7 @@ from tilewright.ir.program import Program
 from tilewright.ir.stmt import Block, Store, jumps_out, temporaries_of
 from tilewright.ir.substitute import bound_conditions, replace_accesses
 from tilewright.schedule.edits import decompose_inits
-from tilewright.schedule.handles import find_buffer, find_loop, refusal
+from tilewright.schedule.handles import find_buffer, find_loop, refusal, require_initialized
 from tilewright.schedule.steps import ScheduleState, primitive
 
 
@@ -46,6 +46,8 @@ def hold_in_scalar(program: Program, loop: str, buffer: str) -> tuple[Program, s
     elements = {access.element for access in site.accesses if access.buffer == source}
     if not isinstance(last, Block) or not last.store or last.store.buffer != source or bound_conditions(last):
         raise refusal(action, site, f"It must end with a block that always stores to {buffer}.")
+    if len(site.path) > len(site.scope):
+        raise refusal(action, site, "The loop must not lie inside a block.")
     element, *others = elements
     if others or any(map(has_data, element.indices)) or source in temporaries_of(site.node):
         raise refusal(action, site, f"An iteration must use one fixed element of {buffer}, which exists outside it.")
@@ -65,7 +67,9 @@ def hold_in_scalar(program: Program, loop: str, buffer: str) -> tuple[Program, s
         held = replace(
             held, body=(Block(names.block(scalar.buffer.name), iterators, (start,), origin=last.origin), *body)
         )
-    return site.replaced(held), scalar.buffer.name
+    program = site.replaced(held)
+    require_initialized(program, [buffer], site, action)
+    return program, scalar.buffer.name
 
 
 class ElementSteps(ScheduleState):

@@ -312,7 +312,7 @@ def diagonalize(program: Program, block: str, loop: str, buffer: str) -> tuple[P
     inside = [outer.node for outer in site.path[len(root.path) - 1 : -1]]
     axis, *others = root.node.axes
     is_nest = loop in (outer.name for outer in site.loops) and all(isinstance(outer, Loop) for outer in inside)
-    if not is_nest or others or any(own.variables or has_data(own.extent) for own in site.axes[len(root.axes) - 1 :]):
+    if not is_nest or others or any(own.variables or has_data(own.extent) for own in site.axes[len(root.axes) :]):
         raise refusal(action, site, f"Only loops with fixed bounds may lie from {loop} to the block.")
     position = int(source.name not in read_by(term.operands[0]))
     matrix, other = term.operands[position], term.operands[1 - position]
