@@ -10,7 +10,7 @@ from generators import STEPS, check_schedules, has_sums, random_program
 from oracle import same
 
 
-@pytest.mark.parametrize("first", range(0, 32, 4))
+@pytest.mark.parametrize("first", [0, 4, *(pytest.param(n, marks=pytest.mark.long) for n in range(8, 32, 4))])
 def test_accepted_schedules_keep_the_results(first):
     assert sum(check_schedules(seed) for seed in range(first, first + 4)) > 4
 

@@ -68,6 +68,7 @@ def checked(function, **options):
         "x[1:] = x[:-1] * 0.5",
     ],
 )
+@pytest.mark.long
 def test_array_statements(text, short_sections):
     assert_linear(lambda count: checked(on_arrays(text, count)), 7)
 
@@ -76,6 +77,7 @@ def test_array_statements(text, short_sections):
     "text",
     ["x = x * x - 0.3", "k = (k + k // 2) % 48", "out[i, 1] += a[i, 2] * #", "if x > 0.4:\n    x = x * 0.9"],
 )
+@pytest.mark.long
 def test_statements_in_a_loop(text, short_sections):
     assert_linear(lambda count: checked(in_loop(text, count)), 20)
 
@@ -116,6 +118,7 @@ def test_c(tmp_path, short_sections):
     ],
     ids=["reuse", "reshapes", "concatenation"],
 )
+@pytest.mark.long
 def test_models(step, last):
     def compile_one(count):
         body = "\n".join(step.replace("#n", str(n + 1)).replace("#", str(n)) for n in range(count))

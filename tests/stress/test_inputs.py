@@ -42,6 +42,7 @@ def test_what_lies_just_inside_the_limits_works():
     ],
     ids=["nesting", "length", "inlining", "loops"],
 )
+@pytest.mark.long
 def test_a_function_past_a_limit_is_refused(source, problem):
     with pytest.raises(tw.Error, match=problem):
         tw.jit(define(source))(floats(4))
@@ -82,6 +83,7 @@ def test_c_past_a_limit_is_refused(region, problem, tmp_path):
 @pytest.mark.parametrize(
     "line", ["x = np.maximum(x @ W, 0)", "x = np.tanh(x - x.mean(1, keepdims=True))", "x[1:] += x[:-1] * W[1:]"]
 )
+@pytest.mark.long
 def test_ten_times_the_program_takes_about_ten_times_the_work(line):
     def calls(count):
         function = define("def f(x, W):\n" + f"    {line}\n" * count + "    return x")

@@ -57,6 +57,7 @@ def finish(process):
     return output
 
 
+@pytest.mark.long
 def test_eight_processes_share_a_cache_that_is_cleared_and_damaged_meanwhile(start):
     processes = [start(f"check([17, 18, 19, 20][{n % 4}:] + [17, 18, 19, 20] * 2)") for n in range(8)]
     for turn in range(10_000):
@@ -70,6 +71,7 @@ def test_eight_processes_share_a_cache_that_is_cleared_and_damaged_meanwhile(sta
     assert all(finish(process).split()[-1] == "20" for process in processes)
 
 
+@pytest.mark.long
 def test_compiles_that_are_killed_leave_nothing_wrong_behind(start):
     for delay in 0.02, 0.07, 0.15, 0.3:
         with start("check(range(17, 99))") as process:
@@ -79,6 +81,7 @@ def test_compiles_that_are_killed_leave_nothing_wrong_behind(start):
     finish(start("check(range(17, 24))"))
 
 
+@pytest.mark.long
 def test_a_full_disk_is_named_and_costs_no_record(start):
     finish(start("tw.tune(product, np.ones((30, 30)), np.ones((30, 30)), trials=2)"))
     kept = database.everything()
@@ -117,6 +120,7 @@ def test_clearing_the_cache_keeps_the_records(start):
     assert database.everything() == kept != []
 
 
+@pytest.mark.long
 def test_a_million_calls_leak_nothing():
     @tw.jit
     def kernel(x, order, scale=2.0):

@@ -150,6 +150,7 @@ def outcomes(reader, seeds, folder):
 
 
 @pytest.mark.parametrize("reader", READERS)
+@pytest.mark.long
 def test_each_input_gives_a_result_or_a_refusal(reader, tmp_path):
     assert set(outcomes(reader, range(READERS[reader]), tmp_path)) == {"result", "refusal"}
 

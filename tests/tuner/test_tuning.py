@@ -108,6 +108,7 @@ def test_similar_programs_lend_their_best_decisions():
     assert database.everything()[-1].decisions == {"C.unrolled steps": 2}
 
 
+@pytest.mark.long
 def test_a_budget_goes_where_the_time_is(tmp_path):
     large, small = ((kernels.matmul, [tw.Tensor((n, n))] * 3) for n in (200, 20))
     first, second = tw.tune_all([large, small], trials=21, plot=tmp_path / "speed.png")
@@ -168,6 +169,7 @@ os.execvp("cc", ["cc", *sys.argv[1:]])
     check(kernel, function, *args)
 
 
+@pytest.mark.long
 def test_on_a_cluster_that_loses_a_worker():
     distributed = pytest.importorskip("distributed")
     function, *args = product()

@@ -89,6 +89,7 @@ def test_a_chain_without_a_softmax(simulate):
 
 
 @everywhere
+@pytest.mark.long
 def test_one_kernel_takes_all_lengths(simulate):
     function = tw.jit(attention("causal"), target="cuda", simulate=simulate)
     for length in 130, 131, 200, 77, 260:
