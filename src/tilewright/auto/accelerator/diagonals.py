@@ -13,7 +13,7 @@ from tilewright.ir.intrinsic import Intrinsic
 from tilewright.ir.node import find
 from tilewright.ir.reductions import reduction_of
 from tilewright.ir.sites import Site
-from tilewright.ir.stmt import Block, Stmt, read_by
+from tilewright.ir.stmt import Block, Stmt, read_by, written_by
 from tilewright.ir.substitute import bound_store
 from tilewright.lower.accelerator.useful_work import points_of
 from tilewright.schedule.reindexing import subexpressions
@@ -61,7 +61,8 @@ def make_block_diagonal(planner: Planner, root: Site[Stmt]) -> None:
 
 
 def _takes(intrinsic: Intrinsic, dtype: DType) -> bool:
-    return any(buffer.dtype == dtype for buffer in intrinsic.meaning.arguments)
+    results = written_by(intrinsic.meaning)
+    return any(buffer.dtype == dtype and buffer.name not in results for buffer in intrinsic.meaning.arguments)
 
 
 def _groups_to_join(target: Accelerator, intrinsic: Intrinsic, rows: int, columns: int) -> int:

@@ -1,5 +1,6 @@
 """Places each of a program's nests on an accelerator, in the form in which it fits and is fastest."""
 
+import math
 from collections.abc import Collection
 from dataclasses import replace
 from functools import partial
@@ -56,8 +57,8 @@ def _place_fastest(planner: Planner, block: str) -> Error | None:
         return None
     if any(_place_shared(diagonal, name) for name in names):
         return None
-    estimates = {"block-diagonal": _cycles(diagonal, others), "separate": separate}
-    for each in diagonal, planner:
+    estimates = {"separate": separate, "block-diagonal": _cycles(diagonal, others)}
+    for each in diagonal, planner:  # Whichever stays has to offer the choice.
         form = each.pick(block, "groups", min(estimates, key=estimates.__getitem__), estimates, structural=True)
     if form == "block-diagonal":
         planner.restore(diagonal)
@@ -74,7 +75,10 @@ def _cycles(planner: Planner, others: Collection[str]) -> float:
     """Estimates the nests that hold any but some `others` blocks. Of two versions, it takes the usual one."""
     target = accelerator_of(planner)
     nests = (site.node for site in top_sites(planner.program) if set(outer_blocks(site)).difference(others))
-    lowered = lower_for_accelerator(replace(planner.program, body=tuple(nests)), target)
+    try:
+        lowered = lower_for_accelerator(replace(planner.program, body=tuple(nests)), target)
+    except Error:  # They share a branch with a nest that is still to be placed.
+        return math.inf
     body = rewrite(lowered, lambda node: node.then if isinstance(node, If) and node.otherwise else node)
     return accelerator_features(body, target)["cycles"]
 
