@@ -12,6 +12,7 @@ typedef _Float16 float16_t;
 
 /* Each file of an export has its own memories and flags, since no kernel leaves anything there for the next. */
 static int core_now;
+__attribute__((weak)) int calls;
 static char flags[16][16][64];
 
 #define EACH(planes, rows, count) \

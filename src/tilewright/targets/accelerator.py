@@ -5,12 +5,13 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from tilewright.errors import Error
 from tilewright.ir.buffer import GLOBAL
 from tilewright.ir.dtypes import TYPE_NAMES
 from tilewright.ir.intrinsic import Intrinsic
+from tilewright.ir.operators import OPERATORS
 from tilewright.targets.base import Core, MemoryLevel, Target
 from tilewright.targets.templates import check_box_template, check_template, check_vector_template, placeholders
 
@@ -27,7 +28,7 @@ def _require(condition: bool, problem: str) -> None:
 
 def _check(part: Any, names: Sequence[str] = (), counts: Sequence[str] = ()) -> None:
     """Checks that some fields of a part are identifiers, and that others are positive integers."""
-    kind = type(part).__name__
+    kind = "Target" if isinstance(part, Target) else type(part).__name__
     for name, value in ((name, getattr(part, name)) for name in names):
         _require(isinstance(value, str) and value.isidentifier(), f"the {name} of a {kind} is {value!r}, not a name")
     for name, value in ((name, getattr(part, name)) for name in counts):
@@ -40,7 +41,8 @@ def _hold(part: Any, name: str, kinds: Any) -> None:
     """Keeps a field as a tuple."""
     items = getattr(part, name)
     is_right = isinstance(items, list | tuple) and all(isinstance(item, kinds) for item in items)
-    _require(is_right, f"the {name} of a {type(part).__name__} must be a list of such, but they are {items!r}")
+    wanted = " or ".join(kind.__name__ for kind in get_args(kinds) or [kinds])
+    _require(is_right, f"{name} must be a list of {wanted}, but it is {items!r}")
     object.__setattr__(part, name, tuple(items))
 
 
@@ -94,8 +96,8 @@ class Copy:
 
     def __post_init__(self) -> None:
         _check(self, ["name"])
-        check_box_template(f"the copy {self.name}", self.c, ["to", "from"])
-        check_box_template(f"the padding of {self.name}", self.fill, ["to", "value"])
+        check_box_template(f"Copy({self.name!r})", self.c, ["to", "from"])
+        check_box_template(f"the padding of Copy({self.name!r})", self.fill, ["to", "value"])
 
 
 @dataclass(frozen=True)
@@ -138,7 +140,7 @@ class VectorUnit:
     bytes_per_cycle: int
     dtypes: Sequence[str]
     lacks: Sequence[str] = ()
-    """Operations that it cannot do, by NumPy's names."""
+    """Operations that it cannot do, such as `exp`."""
     latency: int = 0
     c: Mapping[str, str] | Sequence[tuple[str, str]] = ()
     """The C template of each operation. Operations that share one may share a key, with spaces between them."""
@@ -153,6 +155,8 @@ class VectorUnit:
         _hold(self, "dtypes", str)
         _hold(self, "lacks", str)
         _require(set(self.dtypes) <= set(TYPE_NAMES), f"the dtypes of {self.name} must be among {TYPE_NAMES}")
+        for name in self.lacks:
+            _require(name in OPERATORS, f"{self.name} lacks {name!r}, which is none of: {', '.join(OPERATORS)}")
 
     def template(self, operation: str) -> str:
         """Returns the C template of an operation, which is empty if there is none."""
@@ -267,6 +271,9 @@ class Accelerator(Target):
             "it needs one vector unit, and at most one scalar unit",
         )
         operands = [self.vector.memory, *(operand.memory for each in self.intrinsics for operand in each.operands)]
+        for each in self.intrinsics:
+            for operand in each.operands:
+                _require(operand.memory != GLOBAL, f"{each.name} needs tw.Operand(memory=...) for {operand.name}")
         ends = (end for link in self.links for end in (link.source, link.target))
         for name in *operands, *ends, *(name for unit in scalars for name in unit.memories):
             _require(name in names, f"{name} is not one of its memories, which are: {', '.join(names)}")

@@ -1,5 +1,6 @@
 """Firmware is exported, built and run as a hardware team would."""
 
+import ctypes
 import random
 import re
 import subprocess
@@ -14,9 +15,9 @@ import tilewright as tw
 from examples.heron.description import heron, multiply_16x16
 from examples.small_accelerator import convolve, pebble
 
-from firmware import built, with_templates
+from firmware import Style, built, with_templates
 from networks import expected, feeds_for, model_of
-from oracle import assert_same, floats, integers, reference
+from oracle import assert_same, check, floats, integers, reference
 
 HERON = Path(__file__).parents[3] / "examples" / "heron"
 ON_HERON = "-I", HERON, HERON / "heron_model.c", "-Wall", "-Werror", "-O2"
@@ -88,6 +89,32 @@ def test_a_network_with_patches_and_a_part_on_the_control_core(tmp_path):
     assert function(feeds["x"], np.array([0, 20, 0]), y) > 0
 
 
+def row_statistics(x, y, totals):
+    shifted = x - x.max(axis=1)[:, None]
+    y[:] = shifted * (shifted * shifted).sum(axis=1)[:, None]
+    for i, j in np.ndindex(x.shape):
+        totals[j] -= x[i, j] * x[i, 0]
+
+
+def test_a_unit_without_steps_or_reductions_doubles_and_halves_rows(tmp_path):
+    chip, plain = small_davinci(0), Style(random.Random(0))
+    plain.levels, plain.has_steps = 1, False
+    templates = {
+        "fill": plain.call("$value"),
+        "copy": plain.call("@a"),
+        "add sub mul maximum": plain.call("OP_$op(@a, @b)"),
+    }
+    counted = {key: f"calls++; {text}" for key, text in templates.items()}
+    chip = replace(chip, units=[replace(own, c=counted) if own is chip.vector else own for own in chip.units])
+    args = floats(5, 333), floats(5, 333), floats(333)
+    kernel, (wanted, _) = compiled(row_statistics, chip, *args), reference(row_statistics, *args)
+    check(kernel, row_statistics, *map(np.copy, args))
+    assert built(kernel, chip, tmp_path)(*args) == 0
+    assert_same(args, wanted)
+    bound = int(re.search(r"at most (\d+) instructions", (tmp_path / "exported.h").read_text())[1])
+    assert 0 < ctypes.c_int.in_dll(ctypes.CDLL(tmp_path / "firmware.so"), "calls").value < bound < 2000
+
+
 def test_a_failed_check_leaves_no_flag_set(tmp_path):
     def pick(table, keys, scale, out):
         for i in range(len(keys)):
@@ -134,7 +161,7 @@ def test_each_missing_template_is_named_and_nothing_is_written(tmp_path):
         "launch",
         "set_flag",
         "clear",
-        "fill, for the copy fetch of the link DRAM->Inputs",
+        "fill, for Copy('fetch') on the link DRAM->Inputs",
         "multiply_8x8",
         "rshift",
     )
@@ -150,11 +177,13 @@ def test_code_that_expects_other_strides_is_refused(tmp_path):
 @pytest.mark.parametrize(
     "describe, problem",
     [
-        (lambda: tw.Copy(c="move($to, $count);"), r"the copy copy needs \$from"),
+        (lambda: tw.Copy(c="move($to, $count);"), r"Copy\(.copy.\) needs \$from"),
         (lambda: tw.Copy(c="move($to, $from, $length);"), r"has \$length. It can have: \$to \$from"),
         (lambda: tw.Copy(c="move($to, $from, $count, $);"), "each \\$ starts a name"),
         (lambda: replace(heron.vector, c={"plus": "f($to, $a, $b, $count);"}), "no operation 'plus'"),
         (lambda: replace(heron.vector, c="add"), "must be a dictionary"),
+        (lambda: replace(heron.vector, lacks=["expo"]), "lacks 'expo', which is none of: add"),
+        (lambda: tw.Firmware(include="a.h"), "include must be a list of str"),
         (lambda: tw.Firmware(include=['a.h"\n#error']), "not the name of a header"),
         (lambda: replace(heron, firmware=tw.Firmware(set_flag="set($source, $target);")), r"need \$id"),
     ],

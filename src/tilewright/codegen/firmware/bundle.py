@@ -29,6 +29,7 @@ class FirmwareBundle(Bundle):
         for size in *blocks, *(own[1] for own in fixed if own):
             starts.append(starts[-1] + ceil_div(index(size), ALIGNMENT).offset * ALIGNMENT)
         places = [f"tw_memory + {start}" for start in starts]
+        calls = sum(step.module.most_calls for step in self.steps if isinstance(step.module, FirmwareModule))
         return Runtime(
             f"#define TW_MEMORY_BYTES {max(starts[-1], 1)}\n{native_text('pool.h', 'exported.h', 'bare.h')}",
             blocks=", ".join(places[: len(blocks)]),
@@ -36,5 +37,6 @@ class FirmwareBundle(Bundle):
             remarks=[
                 f"It keeps {starts[-1]} bytes in a static array, so only one call may run at a time.",
                 f"The chip must reach that, the arguments and the {len(self.weights)} bytes of constant weights.",
+                f"It queues at most {calls} instructions and flags.",
             ],
         )

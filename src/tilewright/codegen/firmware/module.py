@@ -18,7 +18,7 @@ from tilewright.ir.node import find
 from tilewright.ir.program import Program
 from tilewright.ir.stmt import Fail, If
 from tilewright.lower.accelerator.packing import Tiling
-from tilewright.lower.firmware.pipeline import lower_to_calls
+from tilewright.lower.firmware.pipeline import lower_to_calls, most_calls
 from tilewright.lower.flatten import IntrinsicCall
 from tilewright.lower.setups import Setup
 from tilewright.targets.accelerator import Accelerator
@@ -31,6 +31,7 @@ class FirmwareModule(Module):
 
     missing: tuple[str, ...] = ()
     """The templates that it needs and that the description lacks."""
+    most_calls: int = 0
     tilings: Mapping[str, tuple[Tiling, ...]] = field(default_factory=dict, compare=False)
     """How each frozen array has to be packed."""
 
@@ -72,5 +73,6 @@ def emit_firmware(program: Program, target: Accelerator, frozen: Collection[str]
         tuple(flag for each in intrinsics for flag in each.link),
         fixed_bytes=(shared + target.cores * functions.core_bytes, 0),
         missing=tuple(printer.missing),
+        most_calls=most_calls(program, {}),
         tilings=lowered.tilings,
     )

@@ -5,11 +5,13 @@ from dataclasses import replace
 from itertools import count
 
 from tilewright.ir.buffer import Buffer
-from tilewright.ir.expr import Cast, Junction, Load, Op, Select, conjuncts, is_affine, negation
-from tilewright.ir.index import ZERO, Expr, index
+from tilewright.ir.dtypes import DType
+from tilewright.ir.expr import Cast, Constraint, Junction, Load, Op, Select, conjuncts, is_affine, negation
+from tilewright.ir.index import ONE, ZERO, Expr, index
 from tilewright.ir.node import find
-from tilewright.ir.reductions import commutes, reduction_of
-from tilewright.ir.stmt import Body, Store, variables_of
+from tilewright.ir.reductions import Reduction, commutes, reduction_of
+from tilewright.ir.stmt import Axis, Body, Store, variables_of
+from tilewright.ir.substitute import substitute
 from tilewright.lower.accelerator.instructions import is_uniform
 from tilewright.lower.accelerator.nodes import Instruction
 from tilewright.targets.accelerator import VectorUnit
@@ -17,6 +19,7 @@ from tilewright.targets.templates import SOURCES, placeholders
 
 SCRATCH = "%"
 """The prefix of the names of scratch buffers, which no other name has. All instructions of a task share them."""
+_MIN_HALVED_ROW = 8
 
 
 def operation_in(value: Expr, is_fused: bool = False) -> tuple[str, tuple[Expr, ...]]:
@@ -34,80 +37,169 @@ def operation_in(value: Expr, is_fused: bool = False) -> tuple[str, tuple[Expr, 
 
 
 def three_address_code(whole: Instruction, unit: VectorUnit, scalars: frozenset[Buffer]) -> Body:
-    """Splits an instruction into single operations, which pass their results through scratch buffers.
+    """Splits an instruction into single operations, which pass their results through scratch buffers."""
+    splitter = (_TemplateSplitter if unit.c else _Splitter)(whole, unit, scalars)
+    splitter.split()
+    return tuple(splitter.steps)
 
-    A unit with C templates gets only the operations and the operands that those take.
-    """
-    steps: list[Instruction] = []
-    busy: set[str] = set()
 
-    def emit(name: str, target: Load, value: Expr, conditions: Sequence[Expr]) -> None:
-        used = variables_of((target, value, *conditions))
-        axes = tuple(a for a in whole.axes if a.name in used or target == whole.store.target)
-        store = Store(target.buffer, target.indices, value)
-        steps.append(replace(whole, name=name, axes=axes, conditions=tuple(conditions), body=(store,)))
+class _Splitter:
+    """Splits an instruction for a unit whose operations take any operands."""
 
-    def scratch(value: Expr, variables: Collection[str]) -> Load:
-        axes = [axis for axis in whole.axes if axis.name in variables]
-        name = next(name for n in count() if (name := f"{SCRATCH}{value.dtype.name}_{n}") not in busy)
-        busy.add(name)
-        buffer = Buffer(name, value.dtype, (index(1), *(axis.extent for axis in axes)), unit.memory)
+    def __init__(self, whole: Instruction, unit: VectorUnit, scalars: frozenset[Buffer]) -> None:
+        self.whole, self.unit, self.scalars = whole, unit, scalars
+        self.steps: list[Instruction] = []
+        self.busy: set[str] = set()
+        """The scratch buffers whose values are still needed."""
+
+    def split(self) -> None:
+        store, conditions = self.whole.store, self.whole.conditions
+        target, reduction = store.target, reduction_of(store)
+        if reduction and reduction.family == "add" and self.fuses(reduction):
+            term = self.flat(reduction.term, conditions, f"multiply_{reduction.combiner}", target)
+            self.emit("vmla", target, Op(reduction.combiner, (target, term)), conditions)
+        elif reduction and not target.variables.issuperset(self.whole.names):
+            self.reduce(reduction)
+        elif isinstance(store.value, Select) and any(load.buffer == store.buffer for load in find(Load, store.value)):
+            self.emit("vcopy", target, self.operand(store.value, conditions), conditions)
+        else:
+            self.compute(target, store.value, conditions)
+
+    def fuses(self, reduction: Reduction) -> bool:
+        """Tells whether one operation multiplies and adds a sum's term."""
+        return operation_in(reduction.term)[0] == "mul"
+
+    def reduce(self, reduction: Reduction) -> None:
+        target, conditions = self.whole.store.target, self.whole.conditions
+        value = self.flat(Op(reduction.combiner, (target, reduction.term)), conditions, reduction.combiner, target)
+        self.emit(f"vreduce_{reduction.family}", target, value, conditions)
+
+    def emit(self, name: str, target: Load, value: Expr, conditions: Sequence[Expr], *shorter: Axis) -> None:
+        """Adds an operation along the axes that it uses, of which some may be `shorter` than the whole box's."""
+        used, own = variables_of((target, value, *conditions)), {axis.name: axis for axis in shorter}
+        axes = (own.get(a.name, a) for a in self.whole.axes if a.name in used or target == self.whole.store.target)
+        body = (Store(target.buffer, target.indices, value),)
+        self.steps.append(replace(self.whole, name=name, axes=tuple(axes), conditions=tuple(conditions), body=body))
+
+    def scratch(self, dtype: DType, variables: Collection[str], *last: Axis) -> Load:
+        """Takes a free scratch buffer with some of the box's axes, and returns its element."""
+        axes = [*(axis for axis in self.whole.axes if axis.name in variables and axis not in last), *last]
+        name = next(name for n in count() if (name := f"{SCRATCH}{dtype.name}_{n}") not in self.busy)
+        self.busy.add(name)
+        buffer = Buffer(name, dtype, (index(1), *(axis.extent for axis in axes)), self.unit.memory)
         return Load(buffer, (ZERO, *(index(axis.name) for axis in axes)))
 
-    def operand(value: Expr, conditions: Sequence[Expr]) -> Expr:
-        if isinstance(value, Load) or is_uniform(value, scalars):
+    def operand(self, value: Expr, conditions: Sequence[Expr]) -> Expr:
+        if isinstance(value, Load) or is_uniform(value, self.scalars):
             return value
-        place = scratch(value, variables_of((value, *conditions)))
-        compute(place, value, conditions)
+        place = self.scratch(value.dtype, variables_of((value, *conditions)))
+        self.compute(place, value, conditions)
         return place
 
-    def flat(value: Expr, conditions: Sequence[Expr], name: str) -> Expr:
-        value = value.map(lambda child: operand(child, conditions))
-        if not unit.c:
-            return value
-        if isinstance(value, Op) and commutes(value) and is_uniform(value.operands[0], scalars):
-            value = Op(value.name, value.operands[::-1])
-        slots = iter(SOURCES)
-        return value.map(lambda child: in_memory(child, name, next(slots)))
+    def flat(self, value: Expr, conditions: Sequence[Expr], name: str, target: Load) -> Expr:
+        """Computes the operands of the operation `name`, whose result goes to `target`."""
+        return value.map(lambda child: self.operand(child, conditions))
 
-    def in_memory(value: Expr, name: str, slot: str) -> Expr:
-        """Stores a number for a template that takes only addresses. Without a step, it takes a row of them."""
-        if not is_uniform(value, scalars) or (slot == "b" and unit.template(f"{name}_scalar")):
-            return value
-        has_step = f"{slot}_step" in placeholders(unit.template(name))
-        along = [own for at in whole.store.indices for own in whole.names if own in at.variables]
-        place = scratch(value, () if has_step else along[-1:])
-        emit("vfill", place, value, ())
-        return place
-
-    def compute(target: Load, value: Expr, conditions: Sequence[Expr]) -> None:
-        before = set(busy)
+    def compute(self, target: Load, value: Expr, conditions: Sequence[Expr]) -> None:
+        before = set(self.busy)
         if isinstance(value, Load):
-            emit("vcopy", target, value, conditions)
-        elif is_uniform(value, scalars) or is_affine(value.value if isinstance(value, Cast) else value):
-            emit("viota" if value.variables else "vfill", target, value, conditions)
+            self.emit("vcopy", target, value, conditions)
+        elif is_uniform(value, self.scalars) or is_affine(value.value if isinstance(value, Cast) else value):
+            self.emit("viota" if value.variables else "vfill", target, value, conditions)
         elif isinstance(value, Select) and is_affine(value.condition):
             for side, given in (value.then, value.condition), (value.otherwise, negation(value.condition)):
-                compute(target, side, conjuncts(*conditions, given))
+                self.compute(target, side, conjuncts(*conditions, given))
         else:
             if isinstance(value, Junction) and len(value.operands) > 2:
                 value = Junction(value.word, (Junction(value.word, value.operands[:-1]), value.operands[-1]))
             word, _ = operation_in(value)
-            emit(f"v{word}", target, flat(value, conditions, word), conditions)
-        busy.intersection_update(before)
+            self.emit(f"v{word}", target, self.flat(value, conditions, word, target), conditions)
+        self.busy.intersection_update(before)
 
-    store = whole.store
-    reduction = reduction_of(store)
-    reduces = not store.target.variables.issuperset(whole.names)
-    fused = f"multiply_{reduction.combiner}" if reduction and reduction.family == "add" else ""
-    if reduction and fused and operation_in(reduction.term)[0] == "mul" and (unit.template(fused) or not unit.c):
-        term = flat(reduction.term, whole.conditions, fused)
-        emit("vmla", store.target, Op(reduction.combiner, (store.target, term)), whole.conditions)
-    elif reduction and reduces:
-        value = flat(Op(reduction.combiner, (store.target, reduction.term)), whole.conditions, reduction.combiner)
-        emit(f"vreduce_{reduction.family}", store.target, value, whole.conditions)
-    elif isinstance(store.value, Select) and any(load.buffer == store.buffer for load in find(Load, store.value)):
-        emit("vcopy", store.target, operand(store.value, whole.conditions), whole.conditions)
-    else:
-        compute(store.target, store.value, whole.conditions)
-    return tuple(steps)
+
+class _TemplateSplitter(_Splitter):
+    """Splits an instruction into the operations that a unit's C templates take, on the operands that they take.
+
+    Where these cannot repeat an element or reduce a row, a few calls that double or halve rows stand in for one call
+    on each element.
+    """
+
+    def row(self, target: Load) -> Axis | None:
+        """Returns the axis along which the calls of an operation should run: that of a row, which it may reduce."""
+        if target == self.whole.store.target and self.whole.axes and self.whole.names[-1] not in target.variables:
+            return self.whole.axes[-1]
+        along = [axis for at in target.indices for axis in self.whole.axes if axis.name in at.variables]
+        return along[-1] if along else None
+
+    def has(self, name: str, placeholder: str = "to") -> bool:
+        return placeholder in placeholders(self.unit.template(name))
+
+    def reduces_rows(self) -> bool:
+        row = self.row(self.whole.store.target)
+        return row is not None and row.name not in self.whole.store.target.variables
+
+    def fuses(self, reduction: Reduction) -> bool:
+        name = f"{'reduce_' * self.reduces_rows()}multiply_{reduction.combiner}"
+        return super().fuses(reduction) and self.has(name)
+
+    def reduce(self, reduction: Reduction) -> None:
+        target, conditions, family = self.whole.store.target, self.whole.conditions, reduction.family
+        row = self.whole.axes[-1]
+        at_start = _at_start(conditions, row)
+        if not self.reduces_rows() or self.has(f"reduce_{reduction.combiner}") or at_start is None:
+            return super().reduce(reduction)
+        totals = self.scratch(target.dtype, self.whole.names)
+        self.emit("vfill", totals, Reduction(family, reduction.term).identity, ())
+        self.compute(totals, Op(family, (totals, reduction.term)), conditions)
+        length = row.stop.offset
+        while half := length // 2:
+            length -= half
+            folded = Op(family, (totals, _shifted(totals, row, length)))
+            self.emit(f"v{family}", totals, folded, (), replace(row, stop=index(half)))
+        value = Op(reduction.combiner, (target, substitute(totals, {row.name: ZERO})))
+        return self.emit(f"vreduce_{family}", target, value, at_start, replace(row, stop=ONE))
+
+    def flat(self, value: Expr, conditions: Sequence[Expr], name: str, target: Load) -> Expr:
+        value = super().flat(value, conditions, name, target)
+        if isinstance(value, Op) and commutes(value) and is_uniform(value.operands[0], self.scalars):
+            value = Op(value.name, value.operands[::-1])
+        slots = iter(SOURCES)
+
+        def placed(child: Expr) -> Expr:
+            slot = next(slots)
+            row = None if self.has(name, f"{slot}_step") else self.row(target)
+            if not is_uniform(child, self.scalars):
+                return self.spread(child, row, conditions) if row and child != target else child
+            if slot == "b" and self.has(f"{name}_scalar"):
+                return child
+            place = self.scratch(child.dtype, (), *filter(None, [row]))
+            self.emit("vfill", place, child, ())
+            return place
+
+        return value.map(placed)
+
+    def spread(self, value: Expr, row: Axis, conditions: Sequence[Expr]) -> Expr:
+        """Returns an operand that moves along a row, by repeating one that does not."""
+        if row.name in value.variables or (at_start := _at_start(conditions, row)) is None:
+            return value
+        place = self.scratch(value.dtype, variables_of((value, *at_start)), row)
+        length = row.stop.offset if self.has("copy", "a_step") else 1
+        self.emit("vcopy", place, value, at_start, replace(row, stop=index(length)))
+        while more := min(length, row.stop.offset - length):
+            self.emit("vcopy", _shifted(place, row, length), place, at_start, replace(row, stop=index(more)))
+            length += more
+        return place
+
+
+def _shifted(element: Load, row: Axis, distance: int) -> Load:
+    return substitute(element, {row.name: index(row.name) + distance})
+
+
+def _at_start(conditions: Sequence[Expr], row: Axis) -> tuple[Expr, ...] | None:
+    """Returns where some conditions let a row begin, or None if it is short or they do more than end it early."""
+    ends = (each for each in conditions if row.name in each.variables)
+    if row.stop.offset < _MIN_HALVED_ROW or not all(
+        isinstance(end, Constraint) and not end.equality and (end.index.coefficient(row.name) or 0) < 0 for end in ends
+    ):
+        return None
+    return conjuncts(*(substitute(each, {row.name: ZERO}) for each in conditions))

@@ -67,7 +67,7 @@ def _forms(node: Instruction, value: Expr) -> Sequence[Form]:
     match node.place:
         case Link() as link:
             copy = next(copy for copy in link.copies if copy.name == node.name)
-            where = f"the copy {copy.name} of the link {link}"
+            where = f"Copy({copy.name!r}) on the link {link}"
             if isinstance(value, Load):
                 return [Form(f"c, for {where}", copy.c, {"to": to, "from": value})]
             return [Form(f"fill, for {where}", copy.fill, {"to": to, "value": value})]

@@ -1,12 +1,13 @@
 """Lowers a scheduled program to what a chip's control core runs: loops around the calls of its templates."""
 
+import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 
-from tilewright.ir.bounds import Ranges, ranges_of
+from tilewright.ir.bounds import Ranges, interval, ranges_of
 from tilewright.ir.node import splice
 from tilewright.ir.program import Program
-from tilewright.ir.stmt import Body, If, Loop, Stmt
+from tilewright.ir.stmt import Body, If, Loop, Stmt, bodies
 from tilewright.lower.accelerator.nodes import CoreTasks, Flag, Instruction, PipeBarrier, ScalarCode
 from tilewright.lower.accelerator.packing import Tiling, pack_frozen
 from tilewright.lower.accelerator.pipeline import lower_for_accelerator
@@ -14,6 +15,7 @@ from tilewright.lower.firmware.addresses import Addresses, tilings_of_frozen
 from tilewright.lower.firmware.instructions import instruction_calls
 from tilewright.lower.firmware.nodes import ChipCall
 from tilewright.lower.firmware.products import TileInstruction, TileSelector, tile_calls
+from tilewright.lower.flatten import IntrinsicCall
 from tilewright.lower.setups import hoist_setups
 from tilewright.targets.accelerator import Accelerator
 
@@ -70,3 +72,15 @@ class _CallBuilder:
             case If(condition, then, otherwise):
                 return If(flat(condition), self.body(then, ranges), self.body(otherwise, ranges))
         raise TypeError(f"cannot lower {node!r}")
+
+
+def most_calls(node: Program | Stmt, ranges: Ranges) -> int:
+    """Bounds the calls on the chip that a run makes, by taking each branch and each loop's longest extent."""
+    if isinstance(node, ChipCall | IntrinsicCall):
+        return 1
+    if isinstance(node, ScalarCode):
+        return 0
+    axes = node.axes if isinstance(node, Loop | CoreTasks) else ()
+    ranges = {**ranges, **ranges_of(axes)}
+    repeats = math.prod(max(int(interval(axis.extent, ranges)[1]), 0) for axis in axes)
+    return repeats * sum(most_calls(child, ranges) for body in bodies(node) for child in body)
