@@ -1,5 +1,7 @@
 """Matrix units whose instructions have scalars, extents that calls give, or an epilogue."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -80,6 +82,23 @@ def test_extents_that_calls_give_need_no_padding():
     kernel = run(chip(instruction(accumulate, extents=EXTENTS)), accumulate, *arguments(accumulate, 11, 45, 16))
     assert kernel.report.intrinsics == ("accumulate",)
     assert " else 0" not in kernel.source
+
+
+def test_tiles_add_no_calls_if_calls_give_the_extents():
+    def by_rows(A, B, C):
+        for i, j, k in np.ndindex(*C.shape, A.shape[1]):
+            C[i, j] += np.int32(A[i, k]) * np.int32(B[j, k])
+
+    def operands(m, n, k):
+        return integers(np.int8, m, k), integers(np.int8, n, k), np.zeros((m, n), np.int32)
+
+    memories = {name: tw.Operand(memory=MEMORIES[name]) for name in "ABC"}
+    extents = {**EXTENTS, "n": ("B", 0)}
+    intrinsic = tw.intrinsic(by_rows, *operands(8, 12, 64), operands=memories, cycles=48, extents=extents)
+    kernel = same(by_rows, *operands(37, 29, 150), target=chip(intrinsic), simulate=True)
+    sizes = re.search(r"size (\d+) x (\d+) x (\d+)", " ".join(kernel.report.notes)).groups()
+    for size, call, extent in zip(map(int, sizes), (8, 12, 64), (37, 29, 150), strict=True):
+        assert sum(-(-min(size, extent - start) // call) for start in range(0, extent, size)) == -(-extent // call)
 
 
 def test_scalars_of_an_instruction_are_made_neutral():

@@ -43,11 +43,13 @@ def place_to_fit(planner: Planner, place: Callable[[Allowance], None], others: s
     A memory that overflows shrinks alone at first, so that a small one does not cost the others their tiles.
     """
     target = accelerator_of(planner)
+    factors = _SHRINKING if len(target.pipes) > 1 else (1 / _SHARE, *_SHRINKING)  # One pipe needs no further copies.
     steps = Counter[str]()
     while True:
         refusal: Error | None = None
         with planner.attempt() as outcome:
-            place(Allowance(_SHARE, target.cores, shrunk={name: _SHRINKING[n] for name, n in steps.items()}))
+            shrunk = {memory.name: factors[steps[memory.name]] for memory in target.memories}
+            place(Allowance(_SHARE, target.cores, shrunk=shrunk))
             nests = (site.node for site in top_nests(planner) if not others.issuperset(outer_blocks(site)))
             try:
                 _require_fit(planner, replace(planner.program, body=tuple(nests)))
@@ -56,7 +58,7 @@ def place_to_fit(planner: Planner, place: Callable[[Allowance], None], others: s
                 raise Declined(str(error)) from None
         if not outcome.refusal:
             return None
-        left = [memory.name for memory in target.memories[1:] if steps[memory.name] + 1 < len(_SHRINKING)]
+        left = [memory.name for memory in target.memories[1:] if steps[memory.name] + 1 < len(factors)]
         if not left:
             return refusal or Error(outcome.refusal)
         full = [name for name in left if isinstance(refusal, CapacityError) and name == refusal.memory]

@@ -23,7 +23,7 @@ class Allowance:
     floor: int = 0
     """How many of the loops around it lie outside the task. Nothing on the chip outlives their iterations."""
     shrunk: Mapping[str, float] = field(default_factory=dict)
-    """A further factor for each memory that has overflowed."""
+    """A further factor for each memory, which falls when it overflows."""
 
     def room(self, memory: Memory) -> float:
         """Returns the bytes for one copy of its buffers in a memory."""

@@ -18,7 +18,7 @@ import numpy as np
 
 from tilewright.auto.accelerator.measures import Allowance, accelerator_of, is_consecutive
 from tilewright.auto.context import Planner
-from tilewright.auto.contraction.mappings import Group, LoopMapping, MappedOperand
+from tilewright.auto.contraction.mappings import Group, LoopMapping, MappedOperand, family_of
 from tilewright.ir.buffer import GLOBAL
 from tilewright.ir.expr import Load
 from tilewright.lower.accelerator.allocation import MAX_COPIES
@@ -28,6 +28,8 @@ _RING = MAX_COPIES // 2
 """The copies of a small buffer that can be in use, if it shares a pair of pipes and their flags with another."""
 _STEP_CYCLES = 2
 """What each step is taken to cost beside its work, so that the largest of equally good tiles wins."""
+_CALL_CYCLES = 8
+"""What a call that gives its extents is taken to cost beside its work, so that few and full ones win."""
 
 Grid = Any
 """A number for each size of a tile."""
@@ -124,7 +126,16 @@ class TileEstimate:
         """How many tiles a core has along the batch, whose name is empty, and along each loop of the results."""
         self.tiles = math.prod(self.turns.values())
         self.steps = planner.extent(*mapping.passes) * math.prod(counts[n] for n in counts if n not in spatial)
-        self.step_cycles = math.prod(sizes[name] / member.extents[name] for name in sizes) * member.cycles
+        self.lengths = {
+            name: planner.extent(*group) / counts[name] if mapping.is_exact(name) else sizes[name]
+            for name, group in mapping.groups.items()
+        }
+        """The sizes of the mean tile, which is smaller where partial ones are not padded."""
+        self.step_cycles = math.prod(self.lengths[name] / member.extents[name] for name in sizes) * member.cycles
+        if mapping.family.sample.extents:
+            (call,) = family_of(mapping.family.sample).members
+            calls = (np.ceil(planner.extent(*mapping.groups[n]) / np.minimum(sizes[n], call.extents[n])) for n in sizes)
+            self.step_cycles = self.step_cycles + _CALL_CYCLES * math.prod(calls) / math.prod(counts.values())
         self.fetching = defaultdict[str, Grid](int)
         self.stepping = defaultdict[str, Grid](int)
         self.finishing = defaultdict[str, Grid](int)
@@ -188,6 +199,11 @@ class TileEstimate:
     def _is_transposed(self, use: MappedOperand) -> bool:
         return self.planner.stride(use.loads[0], self.mapping.groups[str(use.axes[-1])][-1].name) != 1
 
+    def _needs(self, use: MappedOperand) -> frozenset[str]:
+        """Returns what a link may have to do to an input's tile, beside copying a box."""
+        is_whole = use.value == use.loads[0] and all(map(self.mapping.is_exact, self.mapping.groups))
+        return frozenset([] if is_whole and not self._is_transposed(use) else ["strides", "pads"])
+
     def _tile_room(self, use: MappedOperand, memory: str) -> Grid:
         shape = [self.sizes[str(name)] for name in use.axes]
         return _room(self.target.memory(memory), shape, use.access.dtype.itemsize)
@@ -196,14 +212,14 @@ class TileEstimate:
         """Counts the copy that gives a step an input, and returns its time."""
         own, vector = use.operand.memory, self.target.vector.memory
         self.room[own] = self.room[own] + self._tile_room(use, own)
-        if not links or not links[-1].copy(frozenset(["strides", "pads"])):  # the vector unit may have to rearrange it
+        if not links or not links[-1].copy(self._needs(use)):  # the vector unit may have to rearrange it
             self.room[vector] = self.room[vector] + (1 + (own != vector)) * self._tile_room(use, vector)
         if links and self.target.language == "pallas":
             self.room[vector] = self.room[vector] + self._padding_room(use)
         if not links:
             return 0
         link = links[-1]
-        size = math.prod(self.sizes[str(name)] for name in use.axes) * use.access.dtype.itemsize
+        size = math.prod(self.lengths[str(name)] for name in use.axes) * use.access.dtype.itemsize
         time = _transfer_cycles(link, size, self._box(use, ())[1])
         self.stepping[link.pipe] = self.stepping[link.pipe] + self.steps * time
         return time

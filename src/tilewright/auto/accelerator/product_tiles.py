@@ -11,7 +11,7 @@ from tilewright.auto.accelerator.product_cycles import Epilogue, Reuse, TileEsti
 from tilewright.auto.accelerator.stacks import Stack, stack_for
 from tilewright.auto.accelerator.tiles import granule
 from tilewright.auto.context import Planner
-from tilewright.auto.contraction.mappings import LoopMapping
+from tilewright.auto.contraction.mappings import LoopMapping, family_of
 
 _MAX_OPTIONS = 48
 _MAPPINGS = 3
@@ -80,6 +80,11 @@ def _sizes(planner: Planner, mapping: LoopMapping, name: str) -> list[int]:
     if mapping.has_epilogue and name not in mapping.target.axes:
         return [extent if mapping.is_exact(name) else whole]
     sizes = sorted({whole, *(part * -(-count // parts) for parts in range(2, count + 1))})[:_MAX_OPTIONS]
+    if mapping.is_exact(name):  # A tile is part of one call, or some whole calls, or all of the loop.
+        call = family_of(mapping.family.sample).members[0].extents[name]
+        calls = -(-extent // call)
+        larger = sorted({call * -(-calls // parts) for parts in range(1, calls + 1)})[:_MAX_OPTIONS]
+        sizes = sorted({min(n, extent) for n in (*(n for n in sizes if n < call), *larger)})
     if name not in mapping.target.axes:
         ends = [planner.extent(*group[n:]) for n in range(1, len(group))]
         return [n for n in sizes if all(n % end == 0 or end % n == 0 for end in ends)] or sizes

@@ -1,7 +1,11 @@
-"""Adds the copies along an accelerator's links that a block needs, each in the loop where it costs least."""
+"""Adds the copies along an accelerator's links that a block needs, each in the loop where it costs least.
+
+Routing ends, since each kind of copy adds only simpler ones. An operand's copy in the shape of a tile may need a box
+around it, a box must go on links, and a copy on links leaves one with a link fewer.
+"""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from tilewright.auto.accelerator.measures import Allowance, accelerator_of, box_bytes
@@ -29,16 +33,20 @@ def route(planner: Planner, block: str, rank: int, allowance: Allowance, levels:
     """
     if _route_on_links(planner, block, rank, allowance, levels):
         return
-    target = accelerator_of(planner)
-    site = planner.block(block)
-    scalars = scalars_of(planner.program)
-    if problem := vector_problem(site.node, target.vector, scalars):
-        raise ScheduleError(f"the {target.vector.name} unit cannot run {block}, since {problem}.")
-    for buffer in operands_of(site.node, scalars):
+    for buffer in _far_operands(planner, block):
+        if not _stage_by_loops(planner, block, buffer, rank, allowance):
+            _stage_box(planner, block, buffer, accelerator_of(planner).vector.memory, rank, allowance)
+
+
+def _far_operands(planner: Planner, block: str) -> Iterator[Buffer]:
+    """Yields the operands that have to be staged before the vector unit can run a block."""
+    vector, node, scalars = accelerator_of(planner).vector, planner.block(block).node, scalars_of(planner.program)
+    if problem := vector_problem(node, vector, scalars):
+        raise ScheduleError(f"the {vector.name} unit cannot run {block}, since {problem}.")
+    for buffer in operands_of(node, scalars):
         # The copy of a target may have taken the init along, with what only that reads.
-        is_far = buffer.memory != target.vector.memory and buffer in operands_of(planner.block(block).node, scalars)
-        if is_far and not _stage_by_loops(planner, block, buffer, rank, allowance):
-            _stage(planner, block, buffer, target.vector.memory, rank, allowance, None)
+        if buffer.memory != vector.memory and buffer in operands_of(planner.block(block).node, scalars):
+            yield buffer
 
 
 def _route_on_links(planner: Planner, block: str, rank: int, allowance: Allowance, levels: int | None = None) -> bool:
@@ -54,7 +62,7 @@ def _route_on_links(planner: Planner, block: str, rank: int, allowance: Allowanc
     if not links[-1].copy(copy_needs(bound_store(site.node), axes, bound_conditions(site.node)) or frozenset()):
         return False
     if len(links) > 1:
-        _stage(planner, block, source.buffer, target.scope(links[-1].source), rank, allowance, levels)
+        _stage_box(planner, block, source.buffer, target.scope(links[-1].source), rank, allowance, levels)
     return True
 
 
@@ -77,12 +85,18 @@ def _stage_by_loops(planner: Planner, block: str, buffer: Buffer, rank: int, all
         return False
     if not (_is_fused(planner, site, uses[0], rank) if len(uses) == 1 else _lie_apart(planner, site, buffer, rank)):
         return False
+    memory, allowance = accelerator_of(planner).vector.memory, replace(allowance, share=0)
     with planner.attempt() as outcome:
         known = s.blocks()
         for _ in uses:
-            at = outer[-1].name if outer else None
-            s.reindex(block, buffer.name, at=at, memory=accelerator_of(planner).vector.memory)
-        route_new(planner, known, allowance)
+            s.reindex(block, buffer.name, at=outer[-1].name if outer else None, memory=memory)
+        for name, own in _new_copies(planner, known):
+            if _route_on_links(planner, name, own, allowance):
+                continue
+            if len(uses) == 1:
+                raise Declined("its copy would need the same box.")
+            for far in _far_operands(planner, name):
+                _stage_box(planner, name, far, memory, own, allowance)
     return not outcome.refusal
 
 
@@ -126,9 +140,16 @@ def _lie_apart(planner: Planner, site: Site[Block], buffer: Buffer, rank: int) -
     return buffer.name not in written_by(site.node) and 2 * apart < box_bytes(planner, found, depth, memory)
 
 
-def _stage(
-    planner: Planner, block: str, buffer: Buffer, memory: str, rank: int, allowance: Allowance, levels: int | None
+def _stage_box(
+    planner: Planner,
+    block: str,
+    buffer: Buffer,
+    memory: str,
+    rank: int,
+    allowance: Allowance,
+    levels: int | None = None,
 ) -> None:
+    """Has links copy the box around a block's accesses to a buffer into a memory, and back if it is written."""
     s = planner.schedule
     site = planner.block(block)
     target = accelerator_of(planner)
