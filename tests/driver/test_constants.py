@@ -4,7 +4,6 @@ import numpy as np
 import onnx
 
 import tilewright as tw
-from tilewright.driver.constants import ConstantLoader
 from tilewright.ir.arguments import address
 from tilewright.runtime.cuda.library import _sent
 from tilewright.runtime.weights import WeightStore
@@ -21,7 +20,7 @@ def test_variants_share_what_is_equal_and_nothing_else(monkeypatch):
     model, feeds = tw.load_onnx(proto), {"ids": np.arange(24)}
     whole = model.compile(feeds)
     assert_same(tuple(whole(feeds)), tuple(expected(proto, feeds)))
-    monkeypatch.setattr(ConstantLoader, "_laid_out", None)
+    monkeypatch.setattr("tilewright.driver.constants.laid_out", None)
     part = model.compile(feeds, ["z"])
     assert_same(part(feeds)[0], expected(proto, feeds)[1])
 

@@ -24,7 +24,6 @@ from tilewright.runtime.accelerator import AcceleratorKernel
 from tilewright.targets.accelerator import Accelerator
 
 _AS_WRITTEN = {
-    "xla_cpu_use_fusion_emitters": False,
     "xla_allow_excess_precision": False,
     "xla_backend_optimization_level": 0,
     "xla_disable_hlo_passes": "algsimp",
