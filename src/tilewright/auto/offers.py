@@ -8,20 +8,18 @@ from typing import Generic, TypeVar
 from tilewright.analysis.contractions import block_contraction
 from tilewright.auto import cost
 from tilewright.auto.context import Planner
-from tilewright.auto.contraction.meanings import meaning_of
 from tilewright.auto.cpu.contractions import tensorized_cycles
 from tilewright.auto.cpu.partial_sums import outer_sum
 from tilewright.auto.cpu.points import point_cycles
 from tilewright.auto.gpu.layout_costs import gpu_cycles
 from tilewright.auto.options import DEFAULTS
 from tilewright.ir.accesses import Access, accesses, program_context
-from tilewright.ir.expr import Select, distinct_loads, is_affine
-from tilewright.ir.intrinsic import Intrinsic
+from tilewright.ir.expr import Select, is_affine
 from tilewright.ir.nests import axes_of, nest, perfect_nest
 from tilewright.ir.node import rewrite
 from tilewright.ir.program import Program
 from tilewright.ir.sites import Site, sites
-from tilewright.ir.stmt import Block, Stmt, Store, touched_by, variables_of
+from tilewright.ir.stmt import Block, Stmt, Store, touched_by
 from tilewright.ir.substitute import bound_store, transposed
 from tilewright.schedule.schedule import Schedule
 from tilewright.targets.accelerator import Accelerator
@@ -63,8 +61,6 @@ def offers_of(program: Program, target: Target, frozen: Collection[str], movable
         options += (plain | orders for orders in _wanted_orders(planner, main, movable))
         if isinstance(target, Gpu):
             options = [orders | own for orders in options for own in _orders_of_factors(planner, main, plain)]
-        elif isinstance(target, Accelerator):
-            options[1:] = (orders | _orders_of_weights(planner, main, orders) for orders in options[1:])
     options = [orders for n, orders in enumerate(options) if orders not in options[:n]]
     if isinstance(target, Accelerator):
         return [Offer(0, orders) for orders in options]
@@ -167,34 +163,6 @@ def _orders_of_factors(planner: Planner, main: Site[Block], plain: Mapping[str, 
             deep = tuple(sorted(order, key=lambda axis: depth in load.indices[axis].variables))
             ways = [way | {load.buffer.name: own} for way in ways for own in dict.fromkeys([order, deep])]
     return ways
-
-
-def _orders_of_weights(planner: Planner, main: Site[Block], orders: Mapping[str, Order]) -> dict[str, Order]:
-    """Stores a product's frozen factors as stacks of matrices, which lie as the matrix unit's operands do.
-
-    A factor is the unit's right one if it ends, in the given `orders`, in an axis of the result.
-    """
-    contraction = block_contraction(main)
-    if not contraction or not contraction.is_two_sided or not planner.target.intrinsics:
-        return {}
-    found = {}
-    for load in (load for load in contraction.operands if load.buffer.name in planner.frozen):
-        loops = [axis.name for axis in sorted(main.axes, key=planner.extent) if axis.name in load.variables]
-        deep = [name for name in loops if name in contraction.reducing][-1:]
-        wide = [name for name in loops if name in (*contraction.rows, *contraction.columns)][-1:]
-        is_right = not load.indices[orders[load.buffer.name][-1]].variables.isdisjoint(wide)
-        ends = wide + deep if _ends_in_depth(planner.target.intrinsics[0], is_right) else deep + wide
-        ranks = [max((n for n, name in enumerate(ends) if name in at.variables), default=-1) for at in load.indices]
-        found[load.buffer.name] = tuple(sorted(range(len(ranks)), key=ranks.__getitem__))
-    return found
-
-
-def _ends_in_depth(intrinsic: Intrinsic, is_right: bool) -> bool:
-    """Says whether the last axis of an intrinsic's right factor, or of its left one, is the one that is reduced."""
-    store = meaning_of(intrinsic).stores[0]
-    columns = variables_of(store.indices[-1:])
-    factors = (load for load in distinct_loads(store.value) if bool(load.variables & columns) == is_right)
-    return any(variables_of(load.indices[-1:]) - store.target.variables for load in factors)
 
 
 def _role(site: Site[Block], name: str) -> frozenset[object]:

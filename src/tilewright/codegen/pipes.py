@@ -47,8 +47,8 @@ class PipesModule:
 
 def emit_pipes(program: Program, target: Accelerator, original: Program, frozen: Collection[str] = ()) -> PipesModule:
     """Lowers a scheduled program for an accelerator. Its useful work is counted in `original`, its unscheduled form."""
-    lowered, tilings = pack_frozen(lower_for_accelerator(program, target), frozen)
-    return PipesModule(lowered, target, useful_work(program, original), tilings)
+    packed, tilings = pack_frozen(program, frozen)
+    return PipesModule(lower_for_accelerator(packed, target), target, useful_work(program, original), tilings)
 
 
 def _declared(buffer: Buffer) -> str:

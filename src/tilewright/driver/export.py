@@ -171,7 +171,7 @@ def _tilings(module: Module, name: str) -> tuple[Tiling, ...]:
 
 
 def _packed(array: Array, tilings: Sequence[Tiling]) -> Array:
-    return reduce(lambda own, tiling: tiling.pack(own.reshape(tiling.shape)), tilings, array)
+    return reduce(lambda own, tiling: tiling.pack(own), tilings, array)
 
 
 def _with_row_major_result(program: Program, result: Result) -> Program:

@@ -186,7 +186,7 @@ def kernel_report(kernel: LoadedKernel) -> Report:
     with compiler_lock():
         plan = kernel.plan
         original = job.normalize().program
-        tree, copies = summarize(plan.program, job.target, kernel.library)
+        tree, copies = summarize(plan.program, job.target, kernel.library, job.frozen)
         return Report(
             original,
             plan,

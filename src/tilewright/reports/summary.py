@@ -1,7 +1,7 @@
 """Sums up a scheduled program for its report: its schedule tree and its copies."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from functools import partial
 
@@ -12,6 +12,7 @@ from tilewright.ir.node import rewrite
 from tilewright.ir.program import Program
 from tilewright.ir.stmt import Block, If
 from tilewright.lower.accelerator.instructions import InstructionSelector
+from tilewright.lower.accelerator.packing import pack_frozen
 from tilewright.lower.gpu.launches import with_kernels
 from tilewright.reports.schedule_tree import schedule_tree
 from tilewright.runtime.cuda.copies import moved_bytes
@@ -20,13 +21,16 @@ from tilewright.targets.accelerator import Accelerator, Link
 from tilewright.targets.base import Target
 
 
-def summarize(program: Program, target: Target, library: object) -> tuple[str, dict[str, dict[str, int]]]:
+def summarize(
+    program: Program, target: Target, library: object, frozen: Collection[str]
+) -> tuple[str, dict[str, dict[str, int]]]:
     """Returns a program's schedule tree, and the bytes that each copy block reads by its source and destination."""
     if isinstance(library, CudaLibrary):
         program = with_kernels(program)
         transfers = {each.name: {each.link: moved_bytes(each, program.hints)} for each in library.transfers}
         return schedule_tree(program, library.transfers), transfers | _copied_bytes(program)
     if isinstance(target, Accelerator):
+        program, _ = pack_frozen(program, frozen)
         marks = partial(_unit_of, InstructionSelector(program, target), target)
         return schedule_tree(program, marks=marks), _along_links(_copied_bytes(program), target)
     return schedule_tree(program), _copied_bytes(program)

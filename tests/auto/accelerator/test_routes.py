@@ -3,10 +3,11 @@
 from itertools import pairwise
 
 import numpy as np
+import pytest
 
 import tilewright as tw
 
-from oracle import floats, same
+from oracle import assert_same, floats, same
 
 
 def multiply(A, B, C):
@@ -36,6 +37,36 @@ def chip(*ways, cores=2, **abilities):
         ],
         cores=cores,
     )
+
+
+def run_frozen(function, target, x, w):
+    """Checks a function with a frozen `w`, its predicted traffic, and returns its kernel."""
+    kernel = tw.jit(function, target=target, simulate=True).freeze(w=w).compile(x)
+    assert_same(kernel(x), function(x, w))
+    assert kernel.report.traffic == {link: count for link, count in kernel.counts.items() if "->" in link}
+    return kernel
+
+
+@pytest.mark.parametrize("ways", [("Main A", "Main B"), ("Main Near A", "Near B")])
+@pytest.mark.parametrize("dtype", [np.float32, np.int8])
+def test_the_host_transposes_pads_and_converts_frozen_factors(ways, dtype):
+    def product(x, w):
+        return x @ w.T.astype(np.float32)
+
+    kernel = run_frozen(product, chip(*ways), floats(8, 24), (floats(21, 24) * 9).astype(dtype))
+    assert kernel.report.intrinsics == ("multiply",)
+    assert "Main->Work" not in kernel.counts
+
+
+def test_the_host_transposes_a_frozen_operand_of_the_vector_unit():
+    x, w = floats(40, 40), floats(40, 40)
+    across = run_frozen(lambda x, w: x + w.T, chip(), x, w)
+    assert across.counts == run_frozen(lambda x, w: x + w, chip(), x, w).counts
+
+
+def test_a_frozen_array_that_is_read_in_two_ways_stays_as_it_is():
+    target = chip("Main A", "Main B", strides=True, pads=True)
+    run_frozen(lambda x, w: np.maximum(x @ w, 0) @ w.T, target, floats(8, 24), floats(24, 21))
 
 
 def test_a_target_that_no_link_can_scatter_goes_through_a_box():

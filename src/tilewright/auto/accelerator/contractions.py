@@ -6,7 +6,14 @@ from dataclasses import replace
 
 from tilewright.analysis.matching import FlatNest
 from tilewright.auto.accelerator.measures import Allowance, accelerator_of, is_consecutive
-from tilewright.auto.accelerator.product_cycles import Epilogue, Reuse, flat_staging, result_strips, sliding_passes
+from tilewright.auto.accelerator.product_cycles import (
+    Epilogue,
+    Reuse,
+    flat_staging,
+    is_packed_input,
+    result_strips,
+    sliding_passes,
+)
 from tilewright.auto.accelerator.product_tiles import ProductTile, ranked_tiles
 from tilewright.auto.accelerator.routes import route, route_new, stage_fused_rows
 from tilewright.auto.accelerator.tiles import bind_to_cores, share_among_cores
@@ -134,8 +141,10 @@ class MatrixUnits(Tensorizer):
         """Says whether links can move an operand. Fused loops need img2col, or a target that is consecutive."""
         fused = [group for name, group in mapping.groups.items() if name in use.axes and len(group) > 1]
         source = padded_source(use.value)
-        if not fused or not source:
-            return not fused
+        if not fused or is_packed_input(self.planner, use):
+            return True
+        if not source:
+            return False
         if use.written:
             return all(is_consecutive(self.planner, use.loads[0], group) for group in fused)
         links = accelerator_of(self.planner).route(source.buffer.memory, use.operand.memory)

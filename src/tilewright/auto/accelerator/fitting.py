@@ -11,6 +11,7 @@ from tilewright.errors import CapacityError, Error
 from tilewright.ir.program import Program
 from tilewright.ir.sites import Site, top_sites
 from tilewright.ir.stmt import Block, If, Stmt
+from tilewright.lower.accelerator.packing import pack_frozen
 from tilewright.lower.accelerator.pipeline import lower_for_accelerator
 
 _SHARE = 0.5
@@ -71,4 +72,4 @@ def _require_fit(planner: Planner, program: Program) -> None:
     if target.language == "pallas":
         emit_pallas(program, target, planner.frozen)
     else:
-        lower_for_accelerator(program, target)
+        lower_for_accelerator(pack_frozen(program, planner.frozen)[0], target)

@@ -6,10 +6,13 @@ from dataclasses import dataclass, field
 from tilewright.auto.context import Planner
 from tilewright.ir.accesses import Access
 from tilewright.ir.buffer import GLOBAL
+from tilewright.ir.dtypes import DType
 from tilewright.ir.expr import Load
 from tilewright.ir.footprint import footprint, outer_ranges
-from tilewright.ir.stmt import Axis
+from tilewright.ir.index import Expr
+from tilewright.ir.stmt import Axis, read_by
 from tilewright.lower.accelerator.boxes import flat_offset
+from tilewright.lower.accelerator.packing import is_read_only_in
 from tilewright.targets.accelerator import Accelerator, Memory
 
 
@@ -40,6 +43,19 @@ def box_bytes(planner: Planner, found: Sequence[Access], depth: int, memory: str
     """Returns the room for what some accesses to a buffer touch in one iteration of their first `depth` axes."""
     extents = [planner.number(span.extent) for span in footprint(found, outer_ranges(found[0], depth))]
     return accelerator_of(planner).memory(memory).room(extents, found[0].buffer.dtype.itemsize)
+
+
+def is_packed(planner: Planner, value: Expr, dtype: DType, memory: str) -> bool:
+    """Says whether the host can make the tiles of a value that links then only carry to a memory, in some type.
+
+    That takes a frozen array which nothing else reads. Widening it adds traffic, so the vector unit should do that.
+    """
+    target, (name, *others) = accelerator_of(planner), read_by(value) or [""]
+    if others or name not in planner.frozen or not is_read_only_in(planner.program, name, value):
+        return False
+    onward = target.route(target.vector.memory, memory)
+    is_near = memory == target.vector.memory or (onward and all(target.scope(n.target) != GLOBAL for n in onward))
+    return not is_near or dtype.itemsize <= planner.program.buffers[name].dtype.itemsize
 
 
 def streaming_blocks(planner: Planner, blocks: Iterable[str]) -> int:

@@ -16,6 +16,7 @@ from tilewright.errors import CapacityError, Error
 from tilewright.ir.node import find, rewrite
 from tilewright.ir.sites import Site, top_sites
 from tilewright.ir.stmt import Block, If, Loop, Stmt
+from tilewright.lower.accelerator.packing import pack_frozen
 from tilewright.lower.accelerator.pipeline import lower_for_accelerator
 
 _NEST_LATENCIES = 3
@@ -76,7 +77,8 @@ def _cycles(planner: Planner, others: Collection[str]) -> float:
     target = accelerator_of(planner)
     nests = (site.node for site in top_sites(planner.program) if set(outer_blocks(site)).difference(others))
     try:
-        lowered = lower_for_accelerator(replace(planner.program, body=tuple(nests)), target)
+        packed, _ = pack_frozen(replace(planner.program, body=tuple(nests)), planner.frozen)
+        lowered = lower_for_accelerator(packed, target)
     except Error:  # They share a branch with a nest that is still to be placed.
         return math.inf
     body = rewrite(lowered, lambda node: node.then if isinstance(node, If) and node.otherwise else node)

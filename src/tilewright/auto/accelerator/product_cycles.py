@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.auto.accelerator.measures import Allowance, accelerator_of, is_consecutive
+from tilewright.auto.accelerator.measures import Allowance, accelerator_of, is_consecutive, is_packed
 from tilewright.auto.context import Planner
 from tilewright.auto.contraction.mappings import Group, LoopMapping, MappedOperand, family_of
 from tilewright.ir.buffer import GLOBAL
@@ -63,11 +63,16 @@ def sliding_passes(mapping: LoopMapping) -> Group:
     return tuple(axis for axis in mapping.passes if axis.name in sliding)
 
 
+def is_packed_input(planner: Planner, use: MappedOperand) -> bool:
+    """Says whether the host makes an input's tiles, just as the unit takes them."""
+    return is_packed(planner, use.value, use.access.dtype, use.operand.memory)
+
+
 def flat_staging(planner: Planner, use: MappedOperand) -> str | None:
     """Returns the last memory on an input's way, if the links up to it can copy fused rows as they lie in an array."""
     load = use.loads[0]
     links = accelerator_of(planner).route(load.buffer.memory, use.operand.memory)
-    if use.value != load or load.buffer.memory != GLOBAL or len(links) < 2:
+    if use.value != load or load.buffer.memory != GLOBAL or len(links) < 2 or is_packed_input(planner, use):
         return None
     is_able = links[-2].copy(frozenset(["strides"])) and links[-1].copy(frozenset(["strides", "pads"]))
     return links[-1].source if is_able else None
@@ -119,6 +124,7 @@ class TileEstimate:
         self.mapping = mapping
         self.sizes = sizes
         self.allowance = allowance
+        self.packed = [use for use in mapping.inputs if is_packed_input(planner, use)]
         member = mapping.members[0]
         counts = {name: np.ceil(planner.extent(*group) / sizes[name]) for name, group in mapping.groups.items()}
         spatial = {name: count for name, count in counts.items() if name in mapping.target.axes}
@@ -197,12 +203,15 @@ class TileEstimate:
         return total
 
     def _is_transposed(self, use: MappedOperand) -> bool:
-        return self.planner.stride(use.loads[0], self.mapping.groups[str(use.axes[-1])][-1].name) != 1
+        last = self.mapping.groups[str(use.axes[-1])][-1]
+        return use not in self.packed and self.planner.stride(use.loads[0], last.name) != 1
 
     def _needs(self, use: MappedOperand) -> frozenset[str]:
         """Returns what a link may have to do to an input's tile, beside copying a box."""
         is_whole = use.value == use.loads[0] and all(map(self.mapping.is_exact, self.mapping.groups))
-        return frozenset([] if is_whole and not self._is_transposed(use) else ["strides", "pads"])
+        return frozenset(
+            [] if use in self.packed or (is_whole and not self._is_transposed(use)) else ["strides", "pads"]
+        )
 
     def _tile_room(self, use: MappedOperand, memory: str) -> Grid:
         shape = [self.sizes[str(name)] for name in use.axes]
@@ -214,7 +223,7 @@ class TileEstimate:
         self.room[own] = self.room[own] + self._tile_room(use, own)
         if not links or not links[-1].copy(self._needs(use)):  # the vector unit may have to rearrange it
             self.room[vector] = self.room[vector] + (1 + (own != vector)) * self._tile_room(use, vector)
-        if links and self.target.language == "pallas":
+        if links and self.target.language == "pallas" and use not in self.packed:
             self.room[vector] = self.room[vector] + self._padding_room(use)
         if not links:
             return 0
@@ -234,6 +243,10 @@ class TileEstimate:
     def _box(self, use: MappedOperand, whole: Group) -> tuple[list[Grid], Grid]:
         """Returns the box that an access covers in a step and in some `whole` loops, and its consecutive bytes."""
         load = use.loads[0]
+        if use in self.packed:
+            passes = self.planner.extent(*(axis for axis in whole if axis.name in use.value.variables))
+            tile = [self.steps if whole == self.mapping.reducing else passes, *(self.sizes[str(n)] for n in use.axes)]
+            return tile, math.prod(tile) * load.dtype.itemsize
         counts: dict[str, Grid] = {}
         flat = set[str]()
         for name, group in self.mapping.groups.items():
@@ -261,7 +274,7 @@ class TileEstimate:
             run = run * np.where(is_dense, span, 1)
             is_dense = is_dense & (span == side) & value.variables.isdisjoint(flat)
             shape.insert(0, span)
-        # A frozen array is stored tile by tile.
+        # The host packs the boxes of a frozen array even if the vector unit has to convert them.
         return shape, math.prod(shape) * load.dtype.itemsize if load.buffer.name in self.planner.frozen else run
 
     def _fetch(self, use: MappedOperand, link: Link, level: Grid, feeding: Grid) -> tuple[Grid, Grid]:

@@ -5,22 +5,24 @@ around it, a box must go on links, and a copy on links leaves one with a link fe
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
-from tilewright.auto.accelerator.measures import Allowance, accelerator_of, box_bytes
+from tilewright.auto.accelerator.measures import Allowance, accelerator_of, box_bytes, is_packed
 from tilewright.auto.context import Declined, Planner
 from tilewright.errors import ScheduleError
 from tilewright.ir.buffer import GLOBAL, Buffer
 from tilewright.ir.expr import Load
 from tilewright.ir.inits import from_anchor
 from tilewright.ir.nests import axes_of
+from tilewright.ir.node import find
 from tilewright.ir.sites import Site
 from tilewright.ir.stmt import Block, read_by, temporaries_of, written_by
 from tilewright.ir.substitute import bound_conditions, bound_store
-from tilewright.lower.accelerator.boxes import copy_needs, flat_offset, padded_source
+from tilewright.lower.accelerator.boxes import copy_needs, flat_offset, padded_source, rectangle
 from tilewright.lower.accelerator.instructions import operands_of, scalars_of, vector_problem
-from tilewright.schedule.reindexing import occurrences
+from tilewright.lower.accelerator.packing import packed_copy
+from tilewright.schedule.reindexing import occurrences, subexpressions
 
 _SLACK = 1.15
 """A copy stays in an inner loop, where it is small and overlaps with the work, for this much more traffic."""
@@ -55,6 +57,10 @@ def _route_on_links(planner: Planner, block: str, rank: int, allowance: Allowanc
     site = planner.block(block)
     store = site.node.store
     assert store
+    if is_packed(planner, store.value, store.buffer.dtype, store.buffer.memory) and packed_copy(site):
+        links = target.route(GLOBAL, store.buffer.memory)
+        if len(links) == 1 or (links and _stage_packed(planner, block, (), links[-1].source, rank, allowance, levels)):
+            return True
     source = padded_source(store.value) if site.node.copy else None
     if not source or not (links := target.route(source.buffer.memory, store.buffer.memory)):
         return False
@@ -64,6 +70,33 @@ def _route_on_links(planner: Planner, block: str, rank: int, allowance: Allowanc
     if len(links) > 1:
         _stage_box(planner, block, source.buffer, target.scope(links[-1].source), rank, allowance, levels)
     return True
+
+
+def _stage_packed(
+    planner: Planner,
+    block: str,
+    path: Sequence[int],
+    memory: str,
+    rank: int,
+    allowance: Allowance,
+    levels: int | None = None,
+) -> bool:
+    """Copies the part at `path` of a block's value to a memory, in tiles that the host packs, if it can."""
+    site = planner.block(block)
+    value = dict(subexpressions(bound_store(site.node).value))[tuple(path)]
+    buffer = find(Load, value)[0].buffer
+
+    def size(depth: int) -> int:
+        shape = [planner.extent(axis) for axis in axes_of(site.loops[depth:]) if axis.name in value.variables]
+        return accelerator_of(planner).memory(memory).room([n for n in shape if n != 1], value.dtype.itemsize)
+
+    with planner.attempt() as outcome:
+        depth = _depth(planner, site, buffer, memory, rank, allowance, levels, size)
+        at = site.loops[depth - 1].name if depth else None
+        copy = planner.schedule.reindex(block, buffer.name, at=at, memory=memory, factor=path)
+        if not _route_on_links(planner, copy, len(planner.block(copy).private_loops), replace(allowance, share=0)):
+            raise Declined("the host cannot pack it.")
+    return not outcome.refusal
 
 
 def route_new(planner: Planner, known: Sequence[str], allowance: Allowance) -> None:
@@ -83,9 +116,13 @@ def _stage_by_loops(planner: Planner, block: str, buffer: Buffer, rank: int, all
     uses = occurrences(bound_store(site.node), buffer)
     if buffer.memory != GLOBAL or not uses:
         return False
+    memory = accelerator_of(planner).vector.memory
+    if is_packed(planner, uses[0], buffer.dtype, memory) and _is_read_across(planner, site, uses[0], rank):
+        path = next(path for path, value in subexpressions(bound_store(site.node).value) if value == uses[0])
+        return _stage_packed(planner, block, path, memory, rank, allowance)
     if not (_is_fused(planner, site, uses[0], rank) if len(uses) == 1 else _lie_apart(planner, site, buffer, rank)):
         return False
-    memory, allowance = accelerator_of(planner).vector.memory, replace(allowance, share=0)
+    allowance = replace(allowance, share=0)
     with planner.attempt() as outcome:
         known = s.blocks()
         for _ in uses:
@@ -98,6 +135,12 @@ def _stage_by_loops(planner: Planner, block: str, buffer: Buffer, rank: int, all
             for far in _far_operands(planner, name):
                 _stage_box(planner, name, far, memory, own, allowance)
     return not outcome.refusal
+
+
+def _is_read_across(planner: Planner, site: Site[Block], load: Load, rank: int) -> bool:
+    """Says whether a tile reads a box of an array, but its last loop does not run along the array's last axis."""
+    names = [axis.name for axis in axes_of(site.loops[len(site.loops) - rank :])]
+    return bool(names) and planner.stride(load, names[-1]) > 1 and rectangle(load, names) is not None
 
 
 def _is_fused(planner: Planner, site: Site[Block], load: Load, rank: int) -> bool:
@@ -160,7 +203,12 @@ def _stage_box(
     for source, destination in directions:
         if not target.route(source, destination):
             raise ScheduleError(f"no links lead from {target.named(source)} to {target.named(destination)}.")
-    depth = _depth(planner, site.node, buffer, memory, rank, allowance, levels)
+    found = [access for access in site.accesses if access.buffer == buffer]
+
+    def size(depth: int) -> int:
+        return box_bytes(planner, found, len(axes_of(site.loops[:depth])), memory)
+
+    depth = _depth(planner, site, buffer, memory, rank, allowance, levels, size)
     known = s.blocks()
     at = site.loops[depth - 1].name if depth else None
     if is_written:
@@ -183,11 +231,17 @@ def _unhidden_bytes(planner: Planner) -> float:
 
 
 def _depth(
-    planner: Planner, block: Block, buffer: Buffer, memory: str, rank: int, allowance: Allowance, levels: int | None
+    planner: Planner,
+    site: Site[Block],
+    buffer: Buffer,
+    memory: str,
+    rank: int,
+    allowance: Allowance,
+    levels: int | None,
+    size_at: Callable[[int], int],
 ) -> int:
-    """Chooses how many loops lie around the copy of an operand."""
-    site = planner.block(block.name)
-    loops = site.loops
+    """Chooses how many loops lie around the copy of an operand, given its bytes for each such number."""
+    block, loops = site.node, site.loops
     is_written = buffer.name in written_by(block)
     deepest = len(loops) - rank
     if block.init and (is_written or buffer.name in read_by(block.init)):
@@ -197,11 +251,10 @@ def _depth(
         if buffer in temporaries_of(loops[depth]) or (not is_written and buffer.name in written_by(loops[depth])):
             break
         depths.append(depth)
-    found = [access for access in site.accesses if access.buffer == buffer]
     room = allowance.room(accelerator_of(planner).memory(memory))
     traffic = {}
     for depth in depths:
-        size = box_bytes(planner, found, len(axes_of(loops[:depth])), memory)
+        size = size_at(depth)
         copies = min(planner.extent(*axes_of(loops[allowance.floor : depth])), 2)
         if depth == deepest or size * copies <= room * (1 if memory == accelerator_of(planner).vector.memory else 2):
             traffic[depth] = (size + _unhidden_bytes(planner)) / planner.extent(*axes_of(loops[depth:deepest]))

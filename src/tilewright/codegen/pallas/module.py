@@ -48,7 +48,8 @@ class PallasModule:
 
 def emit_pallas(scheduled: Program, target: Accelerator, frozen: Collection[str] = ()) -> PallasModule:
     """Lowers a scheduled program and prints it for a TPU. It refuses one that overflows VMEM."""
-    program, tilings = pack_frozen(lower_for_accelerator(scheduled, target), frozen)
+    scheduled, tilings = pack_frozen(scheduled, frozen)
+    program = lower_for_accelerator(scheduled, target)
     values = BoxPrinter(scalars := scalars_of(program), TileLayout(target.memory(target.vector.memory)))
     declared = {access.buffer.name: [a.name for a in access.private_axes] for access in accesses(scheduled.body)}
     stager = CopyStager(target, values.layout, Names(scheduled), declared)

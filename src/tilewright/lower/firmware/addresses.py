@@ -17,13 +17,22 @@ from tilewright.lower.accelerator.three_address import SCRATCH
 from tilewright.targets.accelerator import Accelerator, Memory
 
 
-def tiling_in(memory: Memory, shape: Sequence[Index], itemsize: int) -> Tiling:
-    """Returns how a memory stores a buffer, which is taken to have two more leading axes of length 1."""
-    extents = (1, 1, *(extent.offset for extent in shape))
-    return Tiling(extents, (*[1] * len(shape), *memory.tile(itemsize)), tuple(range(len(extents))))
+def tiling_in(memory: Memory, buffer: Buffer) -> Tiling:
+    """Returns the packing that stores an array as a memory would."""
+    tile = memory.tile(buffer.dtype.itemsize)
+    shape = _tiled_shape(tile, buffer.shape)
+    *outer, down, across, row, column = map(Tiling.position, range(len(shape)))
+    element = *outer, down * tile[0] + row, across * tile[1] + column
+    return Tiling(shape, Load(replace(buffer, shape=(ONE, ONE, *buffer.shape), strides=None), element))
 
 
-def tilings_of_frozen(program: Program, frozen: Collection[str], target: Accelerator) -> dict[str, Tiling]:
+def _tiled_shape(tile: tuple[int, int], shape: Sequence[Index]) -> tuple[int, ...]:
+    """Returns the shape in which a buffer is stored, which is taken to have two more leading axes of length 1."""
+    *outer, rows, columns = 1, 1, *(extent.offset for extent in shape)
+    return *outer, -(-rows // tile[0]), -(-columns // tile[1]), *tile
+
+
+def memories_of_frozen(program: Program, frozen: Collection[str], target: Accelerator) -> dict[str, Memory]:
     """Finds the frozen arrays that are best stored in the tiles of the one memory to which links copy them."""
     found = {}
     read_otherwise = read_by(rewrite(program, lambda node: () if isinstance(node, Instruction) else node))
@@ -31,7 +40,7 @@ def tilings_of_frozen(program: Program, frozen: Collection[str], target: Acceler
         copies = [node for node in find(Instruction, program) if buffer.name in read_by(node)]
         memories = {target.memory(copy.store.buffer.memory) for copy in copies}
         if len(memories) == 1 and (memory := memories.pop()).rows > 1 and all(map(_keeps_last_axes, copies)):
-            found[buffer.name] = tiling_in(memory, buffer.shape, buffer.dtype.itemsize)
+            found[buffer.name] = memory
     return found
 
 
@@ -41,11 +50,12 @@ def _keeps_last_axes(copy: Instruction) -> bool:
     return source == target
 
 
-def _tiled_offset(tiling: Tiling, indices: Sequence[Index]) -> Index:
-    places = (ZERO, ZERO, *indices)
-    tiles = (places[axis] // tiling.tile[axis] for axis in tiling.counts)
-    within = (at % tiling.tile[n] if n in tiling.counts else at for n, at in enumerate(places))
-    return _offset((*tiles, *within), dense_strides(tuple(map(index, tiling.packed_shape))))
+def _tiled_offset(tile: tuple[int, int], shape: Sequence[Index], indices: Sequence[Index]) -> Index:
+    stored = _tiled_shape(tile, shape)
+    *outer, row, column = ZERO, ZERO, *indices
+    sides = zip((row, column), tile, stored[-4:-2], strict=True)
+    tiles, within = zip(*((at // side, at % side) if n > 1 else (ZERO, at) for at, side, n in sides), strict=True)
+    return _offset((*outer, *tiles, *within), dense_strides(tuple(map(index, stored))))
 
 
 def _offset(indices: Iterable[Index], strides: Iterable[Index]) -> Index:
@@ -60,8 +70,8 @@ class Addresses:
     """
 
     target: Accelerator
-    tilings: Mapping[str, Tiling]
-    """Those of the arrays in the main memory that are stored in tiles."""
+    tiled: Mapping[str, Memory]
+    """For each array in the main memory that is stored in tiles, the memory whose tiles these are."""
     rooms: Sequence[Allocation] = ()
 
     def flat(self, root: N) -> N:
@@ -77,14 +87,14 @@ class Addresses:
         return rewrite(root, visit)
 
     def _position(self, buffer: Buffer, indices: Sequence[Index]) -> Index:
-        if buffer.name in self.tilings:
-            return _tiled_offset(self.tilings[buffer.name], indices)
+        size = buffer.dtype.itemsize
+        if buffer.name in self.tiled:
+            return _tiled_offset(self.tiled[buffer.name].tile(size), buffer.shape, indices)
         room = next((room for room in self.rooms if room.buffer.name == buffer.name), None)
         if room is None or buffer.memory == GLOBAL:
             return _offset(indices, buffer.strides or dense_strides(buffer.shape))
-        size = buffer.dtype.itemsize
         start = index(room.address // size)
         if buffer.name.startswith(SCRATCH):
             return start + _offset(indices, dense_strides(buffer.shape))
-        tiling = tiling_in(self.target.memory(buffer.memory), buffer.shape[1:], size)
-        return start + indices[0] * (room.size // room.copies // size) + _tiled_offset(tiling, indices[1:])
+        within = _tiled_offset(self.target.memory(buffer.memory).tile(size), buffer.shape[1:], indices[1:])
+        return start + indices[0] * (room.size // room.copies // size) + within

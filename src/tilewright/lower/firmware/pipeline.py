@@ -11,7 +11,7 @@ from tilewright.ir.stmt import Body, If, Loop, Stmt, bodies
 from tilewright.lower.accelerator.nodes import CoreTasks, Flag, Instruction, PipeBarrier, ScalarCode
 from tilewright.lower.accelerator.packing import Tiling, pack_frozen
 from tilewright.lower.accelerator.pipeline import lower_for_accelerator
-from tilewright.lower.firmware.addresses import Addresses, tilings_of_frozen
+from tilewright.lower.firmware.addresses import Addresses, memories_of_frozen, tiling_in
 from tilewright.lower.firmware.instructions import instruction_calls
 from tilewright.lower.firmware.nodes import ChipCall
 from tilewright.lower.firmware.products import TileInstruction, TileSelector, tile_calls
@@ -31,9 +31,11 @@ class ControlProgram:
 
 def lower_to_calls(program: Program, target: Accelerator, frozen: Collection[str]) -> ControlProgram:
     """Lowers a program as for the simulator, and then replaces each instruction by the calls that make it."""
-    lowered, by_copies = pack_frozen(lower_for_accelerator(program, target, TileSelector), frozen)
-    by_memories = tilings_of_frozen(lowered, frozen, target)
-    body = _CallBuilder(lowered, Addresses(target, by_memories)).body(lowered.body, {})
+    packed, by_copies = pack_frozen(program, frozen)
+    lowered = lower_for_accelerator(packed, target, TileSelector)
+    memories = memories_of_frozen(lowered, frozen, target)
+    by_memories = {name: tiling_in(memory, lowered.buffers[name]) for name, memory in memories.items()}
+    body = _CallBuilder(lowered, Addresses(target, memories)).body(lowered.body, {})
     tilings = {name: tuple(own[name] for own in (by_copies, by_memories) if name in own) for name in frozen}
     return ControlProgram(replace(lowered, body=body), tilings)
 
