@@ -413,7 +413,16 @@ class StepDrawer:
         s.rfactor(self.loop, self.name)
 
     def step_factor_out(self, s, choose):
-        s.factor_out(self.name, self.at, choose([False, True]))
+        s.factor_out(self.name, self.at, choose([False, True]), offsets=choose([False, True]))
+
+    def step_diagonalize(self, s, choose):
+        s.diagonalize(self.name, self.loop, self.read)
+
+    def step_hold_in_scalar(self, s, choose):
+        s.hold_in_scalar(self.loop, min(written_by(self.block.node)))
+
+    def step_open_branch(self, s, choose):
+        s.open_branch(choose([name for name in s.blocks() if name.startswith("if_block")] or [self.name]))
 
     def step_interleave(self, s, choose):
         s.interleave(choose(self.loops), choose([2, 3]), choose([None, choose(self.loops)]))

@@ -26,11 +26,15 @@ class AllocationError(Error, MemoryError, ValueError):
 
 
 class CapacityError(Error):
-    """Signals that no tiles of a kernel fit an accelerator's memories. `memory` names the full one, if known."""
+    """Signals that no tiles of a kernel fit an accelerator's memories. `memory` names the full one, if known.
 
-    def __init__(self, text: str, memory: str | None = None) -> None:
+    `buffers` counts those that it would have to hold.
+    """
+
+    def __init__(self, text: str, memory: str | None = None, buffers: int = 0) -> None:
         super().__init__(text)
         self.memory = memory
+        self.buffers = buffers
 
 
 class KernelRefused(Error):

@@ -66,3 +66,15 @@ def test_only_one_element_is_held_in_a_scalar():
     assert len(s.blocks(writes="Y")) == 1
     with pytest.raises(tw.Error, match="one fixed element"):
         tw.Schedule(tw.program(running, floats(4), floats(4))).hold_in_scalar("c", "Y")
+
+
+def test_an_element_that_may_be_read_starts_its_scalar():
+    def sometimes(X, Y):
+        for i in range(len(Y)):
+            Y[i] = Y[i] + 1 if X[i] > 0 else X[i]
+            Y[i] *= 2
+
+    args = floats(16), floats(16)
+    s = tw.Schedule(tw.program(sometimes, *args))
+    s.hold_in_scalar("i", "Y")
+    assert "Y_scalar = Y[i]" in str(s)

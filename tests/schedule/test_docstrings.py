@@ -8,6 +8,7 @@ import textwrap
 import pytest
 
 import tilewright as tw
+from tilewright.schedule.schedule import Schedule
 from tilewright.schedule.steps import STEPS
 
 from oracle import check, define, floats
@@ -28,9 +29,9 @@ def run_example(before, steps):
     return s
 
 
-@pytest.mark.parametrize("name", STEPS)
+@pytest.mark.parametrize("name", [name for name in dir(Schedule) if name in STEPS])
 def test_the_example_is_true(name):
-    example = EXAMPLE.search(inspect.getdoc(getattr(tw.Schedule, name)))
+    example = EXAMPLE.search(inspect.getdoc(getattr(Schedule, name)))
     s = run_example(example["before"], example["steps"])
     assert name in [step.name for step in s.trace]
     parts = textwrap.dedent(example["after"]).split("...")

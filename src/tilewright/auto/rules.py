@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 
+from tilewright.auto.accelerator.branches import open_branches
 from tilewright.auto.accelerator.chains import place_chains
 from tilewright.auto.accelerator.contractions import normalize_contractions
 from tilewright.auto.accelerator.placement import place_nests
@@ -116,6 +117,7 @@ RULES: dict[type[Target], tuple[Rule, ...]] = {
     ),
     Accelerator: (
         inline_producers,  # Removes a temporary that costs less to compute again than to store.
+        open_branches,  # Leaves a branch around whole nests to the control core.
         place_chains,  # Keeps a chain of reductions, such as attention, on the chip.
         normalize_contractions,  # Brings products into the form that a matrix unit takes, which may add nests.
         place_whole_products,  # Gives a product and its epilogue to an instruction that does both.

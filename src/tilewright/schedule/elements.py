@@ -2,7 +2,8 @@
 
 from dataclasses import replace
 
-from tilewright.analysis.uninitialized import unwritten_read
+from tilewright.analysis.uninitialized import uncovered_instance
+from tilewright.ir.accesses import accesses
 from tilewright.ir.buffer import Buffer
 from tilewright.ir.expr import Load, can_fail
 from tilewright.ir.index import has_data
@@ -20,7 +21,7 @@ from tilewright.schedule.steps import ScheduleState, primitive
 def hold_in_scalar(program: Program, loop: str, buffer: str) -> tuple[Program, str]:
     """Keeps the one element of a buffer that an iteration uses in a scalar, until the iteration's last block stores it.
 
-    Returns the scalar, which starts as the element if that is read before it is written.
+    Returns the scalar, which starts as the element if that may be read before it is written.
 
     Before:
         for i in range(4):
@@ -61,7 +62,9 @@ def hold_in_scalar(program: Program, loop: str, buffer: str) -> tuple[Program, s
         replace(last, body=(replace(last.store, value=value),)),
     )
     held = replace(site.node, body=body, temporaries=(*site.node.temporaries, scalar.buffer))
-    if unwritten_read(site.replaced(held), [scalar.buffer.name]):
+    found = [each for each in accesses([held], replace(site.context, certain=True)) if each.buffer == scalar.buffer]
+    writes = [access for access in found if access.write and access.exact]
+    if any(not access.write and uncovered_instance(access, writes, {}) is not None for access in found):
         start = Store(scalar.buffer, (), element)
         iterators = own_iterators([*site.axes, *site.node.axes])
         held = replace(

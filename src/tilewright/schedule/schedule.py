@@ -12,6 +12,7 @@ from tilewright.ir.program import Program
 from tilewright.ir.sites import sites
 from tilewright.ir.stmt import Block, read_by, written_by
 from tilewright.schedule.affine import AffineSteps
+from tilewright.schedule.branches import BranchSteps
 from tilewright.schedule.caching import CachingSteps
 from tilewright.schedule.checks import CheckSteps
 from tilewright.schedule.consumers import ConsumerSteps
@@ -61,6 +62,7 @@ class Schedule(
     ReindexingSteps,
     PaddingSteps,
     FactoringSteps,
+    BranchSteps,
     MaskSteps,
     VersionSteps,
     CheckSteps,

@@ -40,6 +40,30 @@ def check_machine(seed):
     return "V busy" in kernel.counts
 
 
+def check_branches(seed):
+    """With branches on data around whole nests, and a scalar unit that may lack the main memory."""
+    writer, draw = ProgramWriter(seed), random.Random(seed)
+    for _ in range(2):
+        scope = writer.loop({}, 1, plain=True) if draw.random() < 0.4 else {}
+        depth = 1 + len(scope)
+        for heading in [f"if {writer.element(scope)} > 0:", "else:"][: draw.choice([1, 2])]:
+            writer.line(depth, heading)
+            for _ in range(draw.choice([1, 2])):
+                draw.choice([writer.nest, writer.pipeline, writer.contraction, writer.contraction])({}, depth + 1)
+    source, args = writer.source(), writer.arguments()
+    target = small_machine(draw, writer.dtype)
+    if draw.random() < 0.3:
+        memories = [tw.Memory("UB", 65536) if each.name == "UB" else each for each in target.memories]
+        target = replace(target, memories=memories, units=[*target.units[:2], replace(target.scalar, memories=["UB"])])
+    function, got = define(source), copy.deepcopy(args)
+    try:
+        tw.jit(function, target=target, simulate=True)(*got)
+        assert_same(tuple(got), reference(function, *args)[0])
+    except Exception as error:
+        error.add_note(f"seed {seed}\n{source}")
+        raise
+
+
 def check_tpu(seed):
     writer, base = ProgramWriter(seed, opaque=False), tw.chip("tpu")
     writer.dtype = np.int32
@@ -60,6 +84,11 @@ def check_tpu(seed):
 @pytest.mark.parametrize("first", range(0, 40, 10))
 def test_results_and_traffic_on_random_machines(first):
     assert sum(map(check_machine, range(first, first + 10))) > 4
+
+
+@pytest.mark.parametrize("seed", [0, 16, 119])
+def test_results_under_branches(seed):
+    check_branches(seed)
 
 
 def test_results_on_a_small_tpu():

@@ -6,7 +6,7 @@ from functools import partial
 
 from tilewright.auto.accelerator.fitting import place_to_fit
 from tilewright.auto.accelerator.measures import Allowance, accelerator_of, box_bytes, streaming_blocks
-from tilewright.auto.accelerator.nests import place_blocks
+from tilewright.auto.accelerator.nests import count_products, has_mapping, place_blocks
 from tilewright.auto.accelerator.tiles import bind_to_cores, share_among_cores
 from tilewright.auto.context import Declined, Planner
 from tilewright.auto.contraction.driver import open_blocks
@@ -52,8 +52,23 @@ def _place(planner: Planner, loops: Sequence[str], counts: dict[str, int], free:
     """Gives the strips to the cores, and each block to a unit. `counts` says how many loops each has to itself."""
     s = planner.schedule
     cores, allowance = share_among_cores(planner, loops, replace(whole, share=whole.share * free))
-    allowance = replace(allowance, share=2 * allowance.share / max(streaming_blocks(planner, counts), 2))
+    even = replace(allowance, share=2 * allowance.share / max(streaming_blocks(planner, counts), 2))
     for block, count in counts.items():
         if block in s.blocks():
-            place_blocks(planner, [block], len(s.loops(block)) - count, allowance)
+            _place_block(planner, block, len(s.loops(block)) - count, even, whole.share)
     bind_to_cores(planner, cores)
+
+
+def _place_block(planner: Planner, block: str, depth: int, allowance: Allowance, most: float) -> None:
+    """Gives a block to a unit. A product may double its share up to `most`, until it has room on the matrix unit."""
+    before = planner.copy()
+    place_blocks(planner, [block], depth, allowance)
+    if count_products(planner) > count_products(before) or not has_mapping(before, block):
+        return
+    while allowance.share < most:
+        allowance = replace(allowance, share=min(2 * allowance.share, most))
+        larger = before.copy()
+        place_blocks(larger, [block], depth, allowance)
+        if count_products(larger) > count_products(before):
+            planner.restore(larger)
+            return

@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tilewright.analysis.matching import FlatNest
-from tilewright.auto.accelerator.measures import Allowance, accelerator_of, is_consecutive
+from tilewright.auto.accelerator.measures import Allowance, accelerator_of, is_consecutive, reaches_main_memory
 from tilewright.auto.accelerator.product_cycles import (
     Epilogue,
     Reuse,
+    TileEstimate,
     flat_staging,
     is_packed_input,
     result_strips,
@@ -21,17 +22,20 @@ from tilewright.auto.context import Declined, Planner
 from tilewright.auto.contraction.driver import find_mappings, open_blocks, tensorize, through_branch
 from tilewright.auto.contraction.factoring import factor_sum
 from tilewright.auto.contraction.hooks import Staging, Tensorizer, TiledNest, TilePlan
-from tilewright.auto.contraction.mappings import LoopMapping, MappedOperand, family_of
+from tilewright.auto.contraction.mappings import LoopMapping, MappedOperand, family_of, mappings, workload
 from tilewright.auto.contraction.meanings import mapped_part
 from tilewright.auto.contraction.normalization import normalize
 from tilewright.auto.contraction.steps import current_value, run_on, split_group
+from tilewright.ir.buffer import GLOBAL
 from tilewright.ir.expr import Load, constant_value
 from tilewright.ir.intrinsic import Intrinsic
+from tilewright.ir.nests import axes_of
 from tilewright.ir.node import find
-from tilewright.ir.reductions import keeps_order
-from tilewright.ir.stmt import If, written_by
+from tilewright.ir.reductions import keeps_order, reduction_of
+from tilewright.ir.stmt import Axis, If, written_by
 from tilewright.ir.substitute import substitute
 from tilewright.lower.accelerator.boxes import padded_source
+from tilewright.lower.accelerator.instructions import scalars_of, vector_problem
 from tilewright.targets.intrinsics.families import Family, Member
 
 _MAX_WASTE = 512
@@ -42,18 +46,19 @@ _STEP = 8
 def normalize_contractions(planner: Planner) -> None:
     """Normalizes products before any nest is placed, since that adds nests which have to be placed too."""
     tensorizer = MatrixUnits(planner, Allowance(1, 1), with_epilogue=None)
-    has_scalar_unit = bool(accelerator_of(planner).scalar)
+    has_scalar_unit = reaches_main_memory(accelerator_of(planner))
 
     def normalizes(block: str, loops: list[str]) -> bool:
         is_mapped = any(find_mappings(planner, block, loops, tensorizer, is_normalized=False))
+        before = planner.copy()
         with planner.attempt() as outcome:
             if not is_mapped and not (loops := factor_sum(planner, block, loops, tensorizer)):
                 raise Declined("no matrix unit can take it.")
             loops = normalize(planner, block, loops, tensorizer)
             if not any(mapping.has_regular_tiles for mapping in find_mappings(planner, block, loops, tensorizer)):
                 raise Declined("no matrix unit can take it afterwards.")
-            if find(If, planner.program) and not has_scalar_unit:
-                raise Declined("choosing between two versions needs a scalar unit.")
+            if not has_scalar_unit and len(find(If, planner.program)) > len(find(If, before.program)):
+                _leave_versions_to_vectors(planner, before, block)
         return not outcome.refusal
 
     for block, loops in open_blocks(planner):
@@ -61,6 +66,16 @@ def normalize_contractions(planner: Planner) -> None:
         if len(site.path) == len(site.scope):
             # Without a scalar unit, a branch has to be converted even if only the vector unit can run the product.
             through_branch(planner, block, loops, tensorizer, lambda *own: normalizes(*own) or not has_scalar_unit)
+
+
+def _leave_versions_to_vectors(planner: Planner, before: Planner, product: str) -> None:
+    """Has the vector unit test the data and run the version for unusual ones, or declines if it cannot."""
+    target, scalars = accelerator_of(planner), scalars_of(planner.program)
+    added = set(planner.schedule.blocks()).difference(before.schedule.blocks())
+    problems = (vector_problem(planner.block(name).node, target.vector, scalars) for name in added)
+    if target.language != "pipes" or any(problems):
+        raise Declined(f"choosing between two versions of {product} needs a scalar unit.")
+    planner.progress = replace(planner.progress, finished=before.progress.finished)
 
 
 def matrix_mappings(planner: Planner, block: str, loops: Sequence[str]) -> list[LoopMapping]:
@@ -75,7 +90,12 @@ def map_product(
 
     Their results may be just one `tile`, which was chosen for the loops around them.
     """
-    return tensorize(planner, block, loops, [MatrixUnits(planner, allowance, tile)])
+    units = MatrixUnits(planner, allowance, tile)
+    if tensorize(planner, block, loops, [units]):
+        return True
+    if obstacle := units.obstacle_in(block, loops):
+        planner.note(f"{block} does not run {units.where}: {obstacle}")
+    return False
 
 
 def split_into_strips(
@@ -131,11 +151,44 @@ class MatrixUnits(Tensorizer):
         return [_family(each) for each in intrinsics if self.with_epilogue in (None, mapped_part(each).has_epilogue)]
 
     def accepts(self, mapping: LoopMapping) -> bool:
+        return not self.obstacle(mapping)
+
+    def obstacle(self, mapping: LoopMapping) -> str | None:
+        """Returns why a mapping cannot be run or is not worth an estimate, if that is so."""
+        target = accelerator_of(self.planner)
         extents = {name: self.planner.extent(*group) for name, group in mapping.groups.items()}
-        if not mapping.is_plain or mapping.overlapping or min(extents.values()) < 2:
-            return False
+        if not mapping.is_plain or mapping.overlapping:
+            return "its operands are not plain tiles."
         filled = math.prod(min(extent / mapping.members[0].extents[name], 1) for name, extent in extents.items())
-        return filled * _MAX_WASTE >= 1 and all(self._can_copy(mapping, use) for use in mapping.uses)
+        if min(extents.values()) < 2 or filled * _MAX_WASTE < 1:
+            return f"its {' x '.join(map(str, extents.values()))} multiply-adds would fill too little of the unit."
+        for use in mapping.uses:
+            ends = (use.operand.memory, GLOBAL) if use.written else (GLOBAL, use.operand.memory)
+            if not target.route(*ends):
+                return f"no links lead from {' to '.join(map(target.named, ends))}."
+            if not self._can_copy(mapping, use):
+                return f"no link can gather the rows of its operand {use.operand.name}."
+        return None
+
+    def obstacle_in(self, block: str, loops: Sequence[str]) -> str | None:
+        """Returns why a block that matches an instruction has no acceptable mapping of some loops, if that is so."""
+        site = self.planner.block(block)
+
+        def obstacles(axes: Sequence[Axis]) -> list[str | None]:
+            if not (nest := workload([site], axes)):
+                return []
+            return [self.obstacle(own) for each in self.families(nest) for own in mappings(self.planner, nest, each)]
+
+        if not site.node.store or not reduction_of(site.node.store):
+            return None
+        if found := obstacles(axes_of(loop for loop in site.loops if loop.name in loops)):
+            return found[0] if all(found) else None
+        shared = ", ".join(loop.name for loop in site.loops if loop.name not in loops)
+        if shared and obstacles(site.axes):
+            return (
+                f"it needs some of the loops {shared}, which it shares with other blocks or which carry a dependence."
+            )
+        return None
 
     def _can_copy(self, mapping: LoopMapping, use: MappedOperand) -> bool:
         """Says whether links can move an operand. Fused loops need img2col, or a target that is consecutive."""
@@ -160,8 +213,20 @@ class MatrixUnits(Tensorizer):
         else:
             results = mappings[0].target.loads
             epilogue = Epilogue(1, results, results) if is_summed else Epilogue()
-            tiles = ranked_tiles(planner, block, mappings, self.allowance, epilogue)
+            if not (tiles := ranked_tiles(planner, block, mappings, self.allowance, epilogue)):
+                raise Declined(self._lack_of_room(mappings[0], epilogue))
         return [_AcceleratorPlan(planner, tile, self.allowance, is_summed) for tile in tiles]
+
+    def _lack_of_room(self, mapping: LoopMapping, epilogue: Epilogue) -> str:
+        """Names the memory that is tightest for the tile of one call."""
+        estimate = TileEstimate(self.planner, mapping, mapping.members[0].extents, self.allowance)
+        estimate.cycles([Reuse.STEP] * len(mapping.inputs), epilogue)
+        needs = {accelerator_of(self.planner).memory(name): size for name, size in estimate.room.items()}
+        memory = max(needs, key=lambda each: needs[each] / max(self.allowance.room(each), 1))
+        share = min(2 * self.allowance.room(memory), memory.capacity)
+        left = f", of which {share:.0f} are left for it" if needs[memory] <= memory.capacity > share else ""
+        size = f"{needs[memory]:.0f} bytes or more"
+        return f"its smallest tile takes {size} of {memory.name}, which has {memory.capacity}{left}."
 
 
 class _AcceleratorPlan(TilePlan):

@@ -39,6 +39,11 @@ def accelerator_of(planner: Planner) -> Accelerator:
     return planner.target
 
 
+def reaches_main_memory(target: Accelerator) -> bool:
+    """Says whether a machine has a scalar unit that can run any nest where its arrays are."""
+    return bool(target.scalar and target.named(GLOBAL) in target.scalar.memories)
+
+
 def box_bytes(planner: Planner, found: Sequence[Access], depth: int, memory: str) -> int:
     """Returns the room for what some accesses to a buffer touch in one iteration of their first `depth` axes."""
     extents = [planner.number(span.extent) for span in footprint(found, outer_ranges(found[0], depth))]

@@ -19,8 +19,9 @@ from tilewright.auto.contraction.isolation import isolate
 from tilewright.auto.fusion.producers import fusible
 from tilewright.ir.accesses import by_buffer
 from tilewright.ir.nests import movable_nest
+from tilewright.ir.node import find
 from tilewright.ir.sites import Site
-from tilewright.ir.stmt import Loop, Stmt, temporaries_of, touched_by, written_by
+from tilewright.ir.stmt import Block, Loop, Stmt, temporaries_of, touched_by, written_by
 from tilewright.lower.accelerator.instructions import scalars_of, vector_problem
 
 
@@ -29,11 +30,18 @@ def has_mapping(planner: Planner, block: str) -> bool:
     return bool(matrix_mappings(planner, block, planner.schedule.loops(block)))
 
 
+def count_products(planner: Planner) -> int:
+    """Counts the blocks that run on a matrix unit."""
+    return sum(bool(block.intrinsic) for block in find(Block, planner.program))
+
+
+def _vector_problem(planner: Planner, block: str) -> str | None:
+    return vector_problem(planner.block(block).node, accelerator_of(planner).vector, scalars_of(planner.program))
+
+
 def _has_unit(planner: Planner, block: str) -> bool:
     """Returns whether a matrix or vector unit can run a block."""
-    site = planner.block(block)
-    problem = vector_problem(site.node, accelerator_of(planner).vector, scalars_of(planner.program))
-    return not problem or has_mapping(planner, block)
+    return not _vector_problem(planner, block) or has_mapping(planner, block)
 
 
 def place_nest(planner: Planner, site: Site[Stmt], allowance: Allowance) -> None:
@@ -41,6 +49,10 @@ def place_nest(planner: Planner, site: Site[Stmt], allowance: Allowance) -> None
     blocks = outer_blocks(site)
     depth = len(site.loops)
     if not any(_has_unit(planner, name) for name in blocks):
+        for name in blocks:
+            inner = ", ".join(each.node.name for each in planner.block(name).below(Block)[1:])
+            subject = f"{name}, with {inner} in it," if inner else name
+            planner.note(f"{subject} runs on the scalar unit, since {_vector_problem(planner, name)}.")
         place_on_scalar_units(planner, site, allowance)
         return
     if not isinstance(site.node, Loop):

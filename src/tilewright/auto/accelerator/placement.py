@@ -8,11 +8,19 @@ from functools import partial
 from tilewright.auto.accelerator.diagonals import make_block_diagonal
 from tilewright.auto.accelerator.estimates import accelerator_features
 from tilewright.auto.accelerator.fitting import outer_blocks, place_to_fit, top_nests
-from tilewright.auto.accelerator.measures import Allowance, accelerator_of
-from tilewright.auto.accelerator.nests import can_distribute, has_mapping, place_nest, place_on_scalar_units
+from tilewright.auto.accelerator.measures import Allowance, accelerator_of, reaches_main_memory
+from tilewright.auto.accelerator.nests import (
+    can_distribute,
+    count_products,
+    has_mapping,
+    place_nest,
+    place_on_scalar_units,
+)
 from tilewright.auto.accelerator.partial_results import share_reduction
+from tilewright.auto.accelerator.scalar_staging import stage_for_scalar_unit
 from tilewright.auto.context import Declined, Planner
 from tilewright.errors import CapacityError, Error
+from tilewright.ir.buffer import GLOBAL
 from tilewright.ir.node import find, rewrite
 from tilewright.ir.sites import Site, top_sites
 from tilewright.ir.stmt import Block, If, Loop, Stmt
@@ -32,11 +40,22 @@ def place_nests(planner: Planner) -> None:
         if name not in planner.schedule.blocks() or planner.is_finished(name):
             continue
         if refusal := _place_fastest(planner, name):
-            if not accelerator_of(planner).scalar:
-                kind = CapacityError if isinstance(refusal, CapacityError) else Error
-                raise kind(f"cannot compile {planner.program.name}: {refusal}")
-            planner.note(f"{name} is left to the scalar unit: {str(refusal).splitlines()[0]}")
-            place_on_scalar_units(planner, _nest_of(planner, name), Allowance(0, accelerator_of(planner).cores))
+            _leave_to_scalar_unit(planner, name, refusal)
+
+
+def _leave_to_scalar_unit(planner: Planner, block: str, refusal: Error) -> None:
+    """Gives the scalar unit a nest that the other units have refused, or raises an error that says why it cannot."""
+    target, root = accelerator_of(planner), _nest_of(planner, block)
+    problem = f"cannot compile {planner.program.name}: {refusal}"
+    if not target.scalar:
+        raise CapacityError(problem) if isinstance(refusal, CapacityError) else Error(problem)
+    for name in (name for name in outer_blocks(root) if name == block or has_mapping(planner, name)):
+        planner.note(f"{name} is left to the scalar unit: {str(refusal).splitlines()[0]}")
+    if reaches_main_memory(target):
+        place_on_scalar_units(planner, root, Allowance(0, target.cores))
+    elif failure := place_to_fit(planner, partial(stage_for_scalar_unit, planner, root), _other_blocks(planner, root)):
+        need = f"The {target.scalar.name} unit would need {target.named(GLOBAL)} among its memories"
+        raise Error(f"{problem}\n{need}, since the arrays cannot be copied to it: {failure}")
 
 
 def _first_blocks(planner: Planner) -> list[str]:
@@ -47,7 +66,7 @@ def _first_blocks(planner: Planner) -> list[str]:
 def _place_fastest(planner: Planner, block: str) -> Error | None:
     """Places the nest around a block, with a block-diagonal product if the estimate of that is lower."""
     root = _nest_of(planner, block)
-    others = set(planner.schedule.blocks()).difference(outer_blocks(root))
+    others = _other_blocks(planner, root)
     diagonal = _without_fusion(planner)
     refusal = _place_shared(planner, block)
     if refusal or not diagonal.succeeds(make_block_diagonal, diagonal, root):
@@ -102,8 +121,15 @@ def _nest_of(planner: Planner, block: str) -> Site[Stmt]:
 def _place_together(planner: Planner, block: str) -> Error | None:
     """Places the nest around a block as a whole, or returns why it cannot be."""
     root = _nest_of(planner, block)
-    others = set(planner.schedule.blocks()).difference(outer_blocks(root))
-    return place_to_fit(planner, partial(place_nest, planner, root), others)
+
+    def place(allowance: Allowance) -> None:
+        place_nest(planner, root, replace(allowance, floor=len(root.loops)))
+
+    return place_to_fit(planner, place, _other_blocks(planner, root))
+
+
+def _other_blocks(planner: Planner, root: Site[Stmt]) -> set[str]:
+    return set(planner.schedule.blocks()).difference(block.name for block in find(Block, root.node))
 
 
 def _place_or_split(planner: Planner, block: str) -> Error | None:
@@ -115,7 +141,7 @@ def _place_or_split(planner: Planner, block: str) -> Error | None:
     blocks = outer_blocks(root)
     apart = _without_fusion(planner)
     refusal = _place_together(planner, block)
-    gained = _products(planner) - _products(apart)
+    gained = count_products(planner) - count_products(apart)
     if not refusal and (len(blocks) == 1 or gained >= sum(has_mapping(apart, name) for name in blocks)):
         return None
     if not isinstance(root.node, Loop) or not can_distribute(apart, root.node.name):
@@ -123,13 +149,8 @@ def _place_or_split(planner: Planner, block: str) -> Error | None:
     for name in [name for name in blocks if name in apart.schedule.blocks()]:
         if failure := _place_together(apart, name):
             return refusal and failure
-    if refusal or _products(apart) > _products(planner):
+    if refusal or count_products(apart) > count_products(planner):
         planner.restore(apart)
         planner.finish(*blocks)
         planner.note(f"The nest of {block} is split up, since its blocks do not fit the memories together.")
     return None
-
-
-def _products(planner: Planner) -> int:
-    """Counts the blocks that run on a matrix unit."""
-    return sum(bool(block.intrinsic) for block in find(Block, planner.program))

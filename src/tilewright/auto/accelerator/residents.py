@@ -5,6 +5,7 @@ from collections.abc import Collection, Sequence
 from tilewright.auto.accelerator.measures import Allowance, accelerator_of, box_bytes
 from tilewright.auto.accelerator.routes import route_new
 from tilewright.auto.context import Declined, Planner
+from tilewright.auto.contraction.steps import loop_around
 from tilewright.ir.accesses import by_buffer
 from tilewright.ir.buffer import GLOBAL
 from tilewright.ir.stmt import touched_by
@@ -28,7 +29,7 @@ def keep_shared(
     scalars = scalars_of(planner.program)
     memory = target.memory(target.vector.memory)
     around = planner.block(blocks[0]).loops[:depth]
-    at = around[-1].name if around else None
+    at = loop_around(planner, blocks[0], len(s.loops(blocks[0])) - depth)
     axes = sum(len(loop.axes) for loop in around)
     groups = by_buffer([access for name in blocks for access in planner.block(name).accesses])
     users = {name: [b for b in blocks if name in touched_by(planner.block(b).node)] for name in groups}

@@ -10,6 +10,7 @@ from dataclasses import replace
 
 from tilewright.auto.accelerator.measures import Allowance, accelerator_of, box_bytes, is_packed
 from tilewright.auto.context import Declined, Planner
+from tilewright.auto.contraction.steps import loop_around
 from tilewright.errors import ScheduleError
 from tilewright.ir.buffer import GLOBAL, Buffer
 from tilewright.ir.expr import Load
@@ -112,7 +113,6 @@ def _new_copies(planner: Planner, known: Sequence[str]) -> list[tuple[str, int]]
 def _stage_by_loops(planner: Planner, block: str, buffer: Buffer, rank: int, allowance: Allowance) -> bool:
     """Gives each access to an operand a copy in the shape of the tile, where a box around them all would not do."""
     s, site = planner.schedule, planner.block(block)
-    outer = site.loops[: len(site.loops) - rank]
     uses = occurrences(bound_store(site.node), buffer)
     if buffer.memory != GLOBAL or not uses:
         return False
@@ -126,7 +126,7 @@ def _stage_by_loops(planner: Planner, block: str, buffer: Buffer, rank: int, all
     with planner.attempt() as outcome:
         known = s.blocks()
         for _ in uses:
-            s.reindex(block, buffer.name, at=outer[-1].name if outer else None, memory=memory)
+            s.reindex(block, buffer.name, at=loop_around(planner, block, rank), memory=memory)
         for name, own in _new_copies(planner, known):
             if _route_on_links(planner, name, own, allowance):
                 continue
@@ -161,7 +161,8 @@ def stage_fused_rows(planner: Planner, block: str, load: Load, memory: str, dept
     parts = [offset.part(own) for value in load.indices if (own := value.variables & inner)]
     axes = [part // math.gcd(*(step for _, step in part.terms)) for part in dict.fromkeys(parts) if part.terms]
     known = s.blocks()
-    s.reindex(block, load.buffer.name, at=site.loops[depth - 1].name if depth else None, axes=axes, memory=memory)
+    at = loop_around(planner, block, len(site.loops) - depth)
+    s.reindex(block, load.buffer.name, at=at, axes=axes, memory=memory)
     for name, rank in _new_copies(planner, known):
         if not _route_on_links(planner, name, rank, allowance):
             raise Declined("no link can copy its rows.")
@@ -210,7 +211,7 @@ def _stage_box(
 
     depth = _depth(planner, site, buffer, memory, rank, allowance, levels, size)
     known = s.blocks()
-    at = site.loops[depth - 1].name if depth else None
+    at = loop_around(planner, block, len(site.loops) - depth)
     if is_written:
         s.cache(buffer.name, memory, block, at=at, clipped=True)
     else:

@@ -9,6 +9,7 @@ from tilewright.auto.accelerator.measures import Allowance, accelerator_of
 from tilewright.auto.accelerator.routes import route, route_new
 from tilewright.auto.accelerator.tiles import Sizes, bind_to_cores, share_among_cores, split_into_tiles, tile_sizes
 from tilewright.auto.context import Declined, Planner
+from tilewright.auto.contraction.steps import loop_around
 from tilewright.ir.accesses import Access
 from tilewright.ir.expr import Cast, Load, Op, Select, distinct_loads
 from tilewright.ir.index import Expr, Index
@@ -115,7 +116,7 @@ def _compute_once(planner: Planner, block: str, buffer: str, rank: int, allowanc
     """Computes a factor that reads a buffer once for each element of a tile, and not for each window that covers it."""
     s, site = planner.schedule, planner.block(block)
     loops = s.loops(block)
-    outer, inner = loops[: len(loops) - rank], loops[len(loops) - rank :]
+    inner = loops[len(loops) - rank :]
     store = bound_store(site.node)
     windows = [pair for pair in _computed_windows(planner, store, inner) if pair[1].buffer.name == buffer]
     if not windows:
@@ -125,7 +126,7 @@ def _compute_once(planner: Planner, block: str, buffer: str, rank: int, allowanc
     axes = [value.part(inner) for value in load.indices if value.variables.intersection(inner)]
     known = s.blocks()
     memory = accelerator_of(planner).vector.memory
-    s.reindex(block, buffer, at=outer[-1] if outer else None, axes=axes, memory=memory, factor=path)
+    s.reindex(block, buffer, at=loop_around(planner, block, rank), axes=axes, memory=memory, factor=path)
     route_new(planner, known, allowance)
 
 

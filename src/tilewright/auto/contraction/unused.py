@@ -1,5 +1,6 @@
 """Explains why an intrinsic that the user has declared is not used."""
 
+import re
 from collections.abc import Iterator
 
 from tilewright.analysis.flat_nests import formula, meaning_nest
@@ -38,4 +39,14 @@ def _reason(planner: Planner, site: Site[Block], intrinsic: Intrinsic) -> str:
     if not reason and planner.options.as_written:
         reason = "matches, but its kernel is too small to be scheduled"
     origin = f" ({site.node.origin})" if site.node.origin else ""
-    return f"{group[0].node.name}{origin} {reason or 'matches, but is refused or better served, as said above'}."
+    return f"{group[0].node.name}{origin} {reason or _verdict(planner, group[0].node.name)}."
+
+
+def _verdict(planner: Planner, block: str) -> str:
+    """Says what has become of a block that matches, with the first note that gives a reason."""
+    for note in planner.progress.notes:
+        if found := re.match(rf"{block} ((does not run|is left to) .*)", note):
+            return f"matches, but {found[1].rstrip('.')}"
+    if any(re.search(rf"\b{block}\b", note) for note in planner.progress.notes):
+        return "matches, but runs in another way, as said above"
+    return "matches, but was fused with other blocks, or is too small for the instruction to pay"

@@ -128,7 +128,7 @@ def overflow(tasks: CoreTasks, memory: Memory, sizes: Mapping[str, int]) -> Capa
         parts.append(f"the other {len(others)} take {sum(sizes[name] for name in others)}")
     origin = next((node.origin for node in statements(*tasks.body) if node.origin), None)
     details = f"Of {memory.capacity} bytes, {', '.join(parts)}."
-    return CapacityError(message(f"the buffers overflow {memory.name}", origin, details), memory.name)
+    return CapacityError(message(f"the buffers overflow {memory.name}", origin, details), memory.name, len(sizes))
 
 
 def allocate_buffers(

@@ -99,7 +99,7 @@ class InstructionSelector:
                 return self.instruction(loops, block, place, context)
             case Loop(), _ if not has_data_bounds(node):
                 return (replace(node, body=self.body(node.body, context.inside(node))),)
-            case If(condition, then, otherwise), _ if is_affine(condition):
+            case If(condition, then, otherwise), _ if is_affine(condition) or is_uniform(condition, self.scalars):
                 sides = (condition, then), (negation(condition), otherwise)
                 return tuple(If(c, self.body(side, context.given(c)), origin=node.origin) for c, side in sides if side)
         return (self.serial(node),)

@@ -12,7 +12,7 @@ from tilewright.ir.expr import is_affine
 from tilewright.ir.inits import separate_inits
 from tilewright.ir.names import Names
 from tilewright.ir.nests import axes_of, has_data_bounds
-from tilewright.ir.node import find, rewrite
+from tilewright.ir.node import contains, find, rewrite
 from tilewright.ir.program import Program
 from tilewright.ir.stmt import Body, If, Loop, Stmt, read_by, statements, touched_by
 from tilewright.ir.substitute import substitute
@@ -47,9 +47,20 @@ def _without_single_loop(node: Stmt) -> Stmt | Body:
     return node
 
 
+def has_open_branch(node: Stmt) -> bool:
+    """Tells whether a statement is a branch on data that lies in no block, or plain loops around one.
+
+    Nothing on the chip may pass between the branch and the other statements of these loops.
+    """
+    if isinstance(node, Loop) and not node.thread and not has_data_bounds(node) and contains(If, node):
+        groups = _statement_groups(node.body, [buffer for buffer in node.temporaries if buffer.memory != GLOBAL])
+        return any(len(group) == 1 and has_open_branch(group[0]) for group in groups)
+    return isinstance(node, If) and not is_affine(node.condition)
+
+
 def _is_for_host(node: Stmt, target: Accelerator) -> bool:
-    """Tells whether the host runs a statement: one with a loop over cores, or a choice between versions of a nest."""
-    if isinstance(node, If) and target.scalar and not is_affine(node.condition):
+    """Tells whether the host runs a statement: one with a loop over cores, or with a choice between nests."""
+    if target.language == "pipes" and has_open_branch(node):
         return True
     is_open = isinstance(node, If) or (isinstance(node, Loop) and not has_data_bounds(node))
     return is_open and target.cores > 1 and any(isinstance(n, Loop) and n.thread for n in statements(node))
