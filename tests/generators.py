@@ -358,6 +358,9 @@ class StepDrawer:
     def step_defer_cast(self, s, choose):
         s.defer_cast(self.temporary)
 
+    def step_narrow_indices(self, s, choose):
+        s.narrow_indices(self.temporary)
+
     def step_storage_align(self, s, choose):
         s.storage_align(self.temporary, choose([0, -1]), choose([4, 8]), choose([0, 1]))
 

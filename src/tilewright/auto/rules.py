@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from tilewright.auto.accelerator.branches import open_branches
 from tilewright.auto.accelerator.chains import place_chains
 from tilewright.auto.accelerator.contractions import normalize_contractions
+from tilewright.auto.accelerator.indices import narrow_positions
 from tilewright.auto.accelerator.placement import place_nests
 from tilewright.auto.accelerator.whole_products import place_whole_products
 from tilewright.auto.affine.borders import peel_borders
@@ -117,6 +118,7 @@ RULES: dict[type[Target], tuple[Rule, ...]] = {
     ),
     Accelerator: (
         inline_producers,  # Removes a temporary that costs less to compute again than to store.
+        narrow_positions,  # Keeps the indices of an argmax in int32 for a vector unit that lacks int64.
         open_branches,  # Leaves a branch around whole nests to the control core.
         place_chains,  # Keeps a chain of reductions, such as attention, on the chip.
         normalize_contractions,  # Brings products into the form that a matrix unit takes, which may add nests.

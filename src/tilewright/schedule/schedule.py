@@ -29,6 +29,7 @@ from tilewright.schedule.interleaving import InterleavingSteps
 from tilewright.schedule.loop_kinds import LoopKindSteps
 from tilewright.schedule.loop_ranges import LoopRangeSteps
 from tilewright.schedule.masks import MaskSteps
+from tilewright.schedule.narrowing import NarrowingSteps
 from tilewright.schedule.online.merging import OnlineReductionSteps
 from tilewright.schedule.padding import PaddingSteps
 from tilewright.schedule.pipelining import PipeliningSteps
@@ -70,6 +71,7 @@ class Schedule(
     PipeliningSteps,
     CooperationSteps,
     StorageSteps,
+    NarrowingSteps,
     ReductionSteps,
     OnlineReductionSteps,
     ReductionFormSteps,

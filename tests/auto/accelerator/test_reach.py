@@ -139,6 +139,26 @@ def test_arrays_that_do_not_fit_it_ask_for_the_main_memory():
         run(halve, floats(90, 4), 0, target=chip(scalar=["UB"], UB=512))
 
 
+def test_an_argmax_needs_no_int64():
+    def positions(X):
+        return X.argmax(-1).astype(np.int32), X.argmin(0).astype(np.float32)
+
+    X = floats(5, 9)
+    X[2, 3] = np.nan
+    run(positions, X, target=chip(scalar=()))
+
+
+def test_a_search_that_finds_nothing_keeps_its_value_in_int32():
+    def first(X, Y):
+        for i in range(len(X)):
+            position = np.int64(2**63 - 1)
+            for k in range(X.shape[1]):
+                position = min(position, np.int64(k if X[i, k] > 1 else 2**63 - 1))
+            Y[i] = np.float32(position)
+
+    run(first, floats(9, 4), floats(9), target=chip(scalar=()))
+
+
 def square(A):
     return A @ A
 
