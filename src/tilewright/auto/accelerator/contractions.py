@@ -6,13 +6,13 @@ from dataclasses import replace
 
 from tilewright.analysis.matching import FlatNest
 from tilewright.auto.accelerator.measures import Allowance, accelerator_of, is_consecutive, reaches_main_memory
-from tilewright.auto.accelerator.product_cycles import (
-    Epilogue,
+from tilewright.auto.accelerator.product_cycles import Epilogue, TileEstimate, result_strips
+from tilewright.auto.accelerator.product_inputs import (
     Reuse,
-    TileEstimate,
+    can_stay,
     flat_staging,
+    is_gathered_by_rows,
     is_packed_input,
-    result_strips,
     sliding_passes,
 )
 from tilewright.auto.accelerator.product_tiles import ProductTile, ranked_tiles
@@ -28,11 +28,12 @@ from tilewright.auto.contraction.normalization import normalize
 from tilewright.auto.contraction.steps import current_value, run_on, split_group
 from tilewright.ir.buffer import GLOBAL
 from tilewright.ir.expr import Load, constant_value
+from tilewright.ir.index import Expr
 from tilewright.ir.intrinsic import Intrinsic
 from tilewright.ir.nests import axes_of
 from tilewright.ir.node import find
 from tilewright.ir.reductions import keeps_order, reduction_of
-from tilewright.ir.stmt import Axis, If, written_by
+from tilewright.ir.stmt import Axis, If, read_by, written_by
 from tilewright.ir.substitute import substitute
 from tilewright.lower.accelerator.boxes import padded_source
 from tilewright.lower.accelerator.instructions import scalars_of, vector_problem
@@ -191,15 +192,15 @@ class MatrixUnits(Tensorizer):
         return None
 
     def _can_copy(self, mapping: LoopMapping, use: MappedOperand) -> bool:
-        """Says whether links can move an operand. Fused loops need img2col, or a target that is consecutive."""
+        """Says whether links can move an operand. Fused loops have to be gathered, or in a target be consecutive."""
         fused = [group for name, group in mapping.groups.items() if name in use.axes and len(group) > 1]
         source = padded_source(use.value)
-        if not fused or is_packed_input(self.planner, use):
+        if use.written:
+            return all(is_consecutive(self.planner, use.loads[0], group) for group in fused)
+        if not fused or is_packed_input(self.planner, use) or is_gathered_by_rows(self.planner, mapping, use):
             return True
         if not source:
             return False
-        if use.written:
-            return all(is_consecutive(self.planner, use.loads[0], group) for group in fused)
         links = accelerator_of(self.planner).route(source.buffer.memory, use.operand.memory)
         return bool(links and links[-1].copy(frozenset(["windows"])))
 
@@ -236,7 +237,8 @@ class _AcceleratorPlan(TilePlan):
         mapping = tile.mapping
         super().__init__(planner, mapping, mapping.label(mapping.members[0]), tile.cycles)
         self.sizes = tile.sizes
-        self.reuse = tile.reuse
+        self.reuse = dict(zip(mapping.inputs, tile.reuse, strict=True))
+        self.depth = tile.depth
         self.stack = tile.stack
         self.stacked: list[str] = []
         """The loop over the tiles of a stack, if there is one."""
@@ -277,23 +279,39 @@ class _AcceleratorPlan(TilePlan):
     def _stage_fused_rows(self, nest: TiledNest) -> None:
         """Fetches the inputs whose fused rows are consecutive by just those rows, which a box would round up."""
         planner = self.planner
-        loops = planner.schedule.loops(nest.block)
-        first_step = loops.index(nest.steps[0])
-        for use, reuse in zip(self.mapping.inputs, self.reuse, strict=True):
-            value = current_value(planner, nest.block, self.mapping, use)
-            value = substitute(value, planner.block(nest.block).node.bindings)
+        first_step = planner.schedule.loops(nest.block).index(nest.steps[0])
+        for use, reuse in self.reuse.items():
+            value = self._value(nest, use)
             if not isinstance(value, Load) or not (memory := flat_staging(planner, use)):
                 continue
-            repeating = (
-                n for n in range(first_step) if loops[n] not in value.variables and planner.length(loops[n]) > 1
-            )
-            kept = next((n for n in repeating if n >= self.allowance.floor), first_step)
+            kept = self._kept_depth(nest, value, self.allowance.floor)
             depth = {Reuse.TILE: first_step, Reuse.TASK: kept}.get(reuse, first_step + len(nest.steps))
             planner.succeeds(stage_fused_rows, planner, nest.block, value, memory, depth, self.allowance)
+
+    def _value(self, nest: TiledNest, use: MappedOperand) -> Expr:
+        """Returns an input in terms of the loops around the product."""
+        value = current_value(self.planner, nest.block, self.mapping, use)
+        return substitute(value, self.planner.block(nest.block).node.bindings)
+
+    def _kept_depth(self, nest: TiledNest, value: Expr, least: int) -> int:
+        """Returns how many loops lie around the outermost one over tiles whose iterations all read the same input."""
+        planner, loops = self.planner, self.planner.block(nest.block).loops
+        first_step = [loop.name for loop in loops].index(nest.steps[0])
+        for depth, loop in enumerate(loops[least:first_step], least):
+            is_same = loop.name not in value.variables and read_by(value).isdisjoint(written_by(loop))
+            if is_same and planner.length(loop.name) > 1:
+                return depth
+        return first_step
 
     def staging(self, nest: TiledNest, operand: MappedOperand) -> Staging:
         at = nest.innermost() if operand.written or self.mapping.has_epilogue else nest.steps[-1]
         axes = [*self._stacked(operand), *(nest.points[str(name)] for name in operand.axes)]
+        if self.reuse.get(operand) == Reuse.TASK and can_stay(self.planner, self.mapping, operand):
+            value, loops = self._value(nest, operand), self.planner.schedule.loops(nest.block)
+            depth = self._kept_depth(nest, value, max(self.allowance.floor, self.depth))
+            at = loops[depth - 1] if depth else None
+            between = value.variables.intersection(loops[depth : -len(nest.points)])
+            axes[:0] = (name for name in loops if name in between and self.planner.length(name) > 1)
         return Staging(at, axes, operand.operand.memory)
 
     def _stacked(self, operand: MappedOperand) -> list[str]:
@@ -320,8 +338,10 @@ class _AcceleratorPlan(TilePlan):
     def schedule_copies(self, nest: TiledNest) -> None:
         planner, s = self.planner, self.planner.schedule
         levels = {Reuse.STEP: 0, Reuse.WINDOW: len(sliding_passes(self.mapping)), Reuse.TILE: len(nest.steps)}
-        for use, reuse in zip(self.mapping.inputs, self.reuse, strict=True):
-            route(planner, nest.copies[use], len(use.axes) + len(self._stacked(use)), self.allowance, levels.get(reuse))
+        for use, reuse in self.reuse.items():
+            rows = len(use.axes) - 1 if is_gathered_by_rows(planner, self.mapping, use) else 0
+            rank = len(self._stacked(use)) + len(use.axes) - rows
+            route(planner, nest.copies[use], rank, self.allowance, levels[reuse] + rows if reuse in levels else None)
         if self.sum_block:
             (sums,) = written_by(planner.block(nest.store).node)
             s.set_scope(sums, accelerator_of(planner).vector.memory)

@@ -9,14 +9,22 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from enum import IntEnum
 from functools import reduce
 from itertools import permutations
 from typing import Any
 
 import numpy as np
 
-from tilewright.auto.accelerator.measures import Allowance, accelerator_of, is_consecutive, is_packed
+from tilewright.auto.accelerator.measures import Allowance, accelerator_of, is_consecutive
+from tilewright.auto.accelerator.product_inputs import (
+    ANY_BOX,
+    Reuse,
+    can_stay,
+    flat_staging,
+    is_gathered_by_rows,
+    is_packed_input,
+    sliding_passes,
+)
 from tilewright.auto.context import Planner
 from tilewright.auto.contraction.mappings import Group, LoopMapping, MappedOperand, family_of
 from tilewright.ir.buffer import GLOBAL
@@ -35,17 +43,6 @@ Grid = Any
 """A number for each size of a tile."""
 
 
-class Reuse(IntEnum):
-    """Says how long an input's copy in a memory on its way to the matrix unit lasts."""
-
-    STEP = 0
-    WINDOW = 1
-    """For the steps that slide a window over it."""
-    TILE = 2
-    TASK = 3
-    """For all of a core's tiles that read it."""
-
-
 @dataclass(frozen=True)
 class Epilogue:
     """Says what the vector unit does with each result, and which elements it reads and writes in the main memory."""
@@ -55,36 +52,14 @@ class Epilogue:
     writes: Sequence[Load] = ()
 
 
-def sliding_passes(mapping: LoopMapping) -> Group:
-    """Returns the reducing loops outside the instruction that share a subscript with a loop of the results."""
-    spatial = {axis.name for axis in mapping.axes if axis not in mapping.reducing}
-    subscripts = (value.variables for use in mapping.inputs for value in use.loads[0].indices)
-    sliding = set[str]().union(*(names for names in subscripts if names & spatial))
-    return tuple(axis for axis in mapping.passes if axis.name in sliding)
-
-
-def is_packed_input(planner: Planner, use: MappedOperand) -> bool:
-    """Says whether the host makes an input's tiles, just as the unit takes them."""
-    return is_packed(planner, use.value, use.access.dtype, use.operand.memory)
-
-
-def flat_staging(planner: Planner, use: MappedOperand) -> str | None:
-    """Returns the last memory on an input's way, if the links up to it can copy fused rows as they lie in an array."""
-    load = use.loads[0]
-    links = accelerator_of(planner).route(load.buffer.memory, use.operand.memory)
-    if use.value != load or load.buffer.memory != GLOBAL or len(links) < 2 or is_packed_input(planner, use):
-        return None
-    is_able = links[-2].copy(frozenset(["strides"])) and links[-1].copy(frozenset(["strides", "pads"]))
-    return links[-1].source if is_able else None
-
-
 def result_strips(target: Accelerator, points: Grid) -> Grid:
     """Returns in how many strips some results leave, so that the pipes on their way overlap.
 
-    Each has a copy of their buffer, and is large enough for all these together to cover the last link's latency.
+    Each has a copy of their buffer and a flag, and is large enough for all together to cover the last link's latency.
     """
     link = target.route(target.vector.memory, GLOBAL)[-1]
-    return np.clip(np.floor(4 * points * _RING / max(link.bytes_per_cycle * link.latency, 1)), 1, _RING)
+    ring = min(_RING, max(target.flag_ids // 2, 2))
+    return np.clip(np.floor(4 * points * ring / max(link.bytes_per_cycle * link.latency, 1)), 1, ring)
 
 
 def _largest(values: Any) -> Grid:
@@ -147,6 +122,8 @@ class TileEstimate:
         self.finishing = defaultdict[str, Grid](int)
         """For each stage, how long each pipe or ring of buffers is busy with one tile."""
         self.room = defaultdict[str, Grid](int)
+        self.preloading: Grid = 0
+        """The time before the first step in which inputs are fetched that stay in the unit's memories."""
 
     @staticmethod
     def _turns(counts: Mapping[str, Grid], cores: int) -> dict[str, Grid]:
@@ -165,7 +142,8 @@ class TileEstimate:
         for use, level in zip(self.mapping.inputs, reuse, strict=True):
             links = self.target.route(use.loads[0].buffer.memory, use.operand.memory)
             far = links[:-1]
-            time = self._feed(use, links)
+            stays = (level == Reuse.TASK) & can_stay(self.planner, self.mapping, use)
+            time = self._feed(use, links, stays)
             feed = feed + time
             feed_latency = max(feed_latency, sum(link.latency for link in links[-1:]))
             fetch_latency = max(fetch_latency, sum(link.latency for link in far))
@@ -194,7 +172,7 @@ class TileEstimate:
                 times.append(busy + after_fetch + last)
             else:
                 times.append(busy + (fill if pipe in self.stepping else first_tile) + last)
-        total = _largest(times) + self.tiles * (self.steps + _RING) * _STEP_CYCLES
+        total = self.preloading + _largest(times) + self.tiles * (self.steps + _RING) * _STEP_CYCLES
         total = total * (1 + sum(map(self._is_transposed, self.mapping.inputs)) / 100)
         for memory, taken in self.room.items():
             room = self.allowance.room(self.target.memory(memory))
@@ -209,18 +187,23 @@ class TileEstimate:
     def _needs(self, use: MappedOperand) -> frozenset[str]:
         """Returns what a link may have to do to an input's tile, beside copying a box."""
         is_whole = use.value == use.loads[0] and all(map(self.mapping.is_exact, self.mapping.groups))
-        return frozenset(
-            [] if use in self.packed or (is_whole and not self._is_transposed(use)) else ["strides", "pads"]
-        )
+        return frozenset() if use in self.packed or (is_whole and not self._is_transposed(use)) else ANY_BOX
+
+    def _share(self, is_refilled: Grid) -> Grid:
+        """Returns how much a buffer counts against the room for one copy: half, if only it needs no second one."""
+        return np.where(is_refilled | (len(self.target.pipes) == 1), 1, 0.5)
 
     def _tile_room(self, use: MappedOperand, memory: str) -> Grid:
         shape = [self.sizes[str(name)] for name in use.axes]
         return _room(self.target.memory(memory), shape, use.access.dtype.itemsize)
 
-    def _feed(self, use: MappedOperand, links: Sequence[Link]) -> Grid:
-        """Counts the copy that gives a step an input, and returns its time."""
+    def _feed(self, use: MappedOperand, links: Sequence[Link], stays: Grid) -> Grid:
+        """Counts the copy that gives a step an input, and returns its time. That is none where the input `stays`."""
         own, vector = use.operand.memory, self.target.vector.memory
-        self.room[own] = self.room[own] + self._tile_room(use, own)
+        held, uses = self._kept(use)
+        fetches = self.tiles / held / uses
+        tiles = np.where(stays, self.steps * held * self._share(fetches > 1), 1)
+        self.room[own] = self.room[own] + tiles * self._tile_room(use, own)
         if not links or not links[-1].copy(self._needs(use)):  # the vector unit may have to rearrange it
             self.room[vector] = self.room[vector] + (1 + (own != vector)) * self._tile_room(use, vector)
         if links and self.target.language == "pallas" and use not in self.packed:
@@ -230,8 +213,14 @@ class TileEstimate:
         link = links[-1]
         size = math.prod(self.lengths[str(name)] for name in use.axes) * use.access.dtype.itemsize
         time = _transfer_cycles(link, size, self._box(use, ())[1])
-        self.stepping[link.pipe] = self.stepping[link.pipe] + self.steps * time
-        return time
+        if is_gathered_by_rows(self.planner, self.mapping, use):
+            row = self.lengths[str(use.axes[-1])] * use.access.dtype.itemsize
+            run = use.access.dtype.itemsize if self._is_transposed(use) else row
+            time = size / row * (_transfer_cycles(link, row, run) + _STEP_CYCLES)
+        later = np.where(stays, (fetches - 1) * held / self.tiles, 1)
+        self.stepping[link.pipe] = self.stepping[link.pipe] + later * self.steps * time
+        self.preloading = self.preloading + stays * (held * self.steps * time + link.latency)
+        return np.where(stays, 0, time)
 
     def _padding_room(self, use: MappedOperand) -> Grid:
         """Returns how much more than its tile an input takes while it has its array's axes, as short last ones do."""
@@ -293,7 +282,7 @@ class TileEstimate:
         steps = np.choose(level, [1, self.planner.extent(*sliding), self.steps, self.steps * held * uses])
         count = self.steps / steps
         is_repeated = count * self.tiles > 1
-        self.room[memory.name] = self.room[memory.name] + room * np.where(is_repeated, 1, 0.5)
+        self.room[memory.name] = self.room[memory.name] + room * self._share(is_repeated)
         self.fetching[link.pipe] = self.fetching[link.pipe] + count * time
         # A copy of the buffer is filled again only when its last use is over.
         copies = np.where(room * _RING <= self.allowance.room(memory), _RING, 2)

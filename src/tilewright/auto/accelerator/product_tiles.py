@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from tilewright.auto.accelerator.measures import Allowance
-from tilewright.auto.accelerator.product_cycles import Epilogue, Reuse, TileEstimate
+from tilewright.auto.accelerator.product_cycles import Epilogue, TileEstimate
+from tilewright.auto.accelerator.product_inputs import Reuse
 from tilewright.auto.accelerator.stacks import Stack, stack_for
 from tilewright.auto.accelerator.tiles import granule
 from tilewright.auto.context import Planner
@@ -28,6 +29,8 @@ class ProductTile:
     cycles: float
     options: dict[str, list[int]]
     """The sizes that were compared."""
+    depth: int = 0
+    """How many of the loops around the product lie outside those that it was chosen for."""
     stack: Stack | None = None
 
 
@@ -45,7 +48,9 @@ def ranked_tiles(
         tile = found.pop(planner.pick(block, "mapping", 0, range(len(found[:_MAPPINGS])), structural=True))
         sizes = {name: planner.pick(block, f"tile {name}", n, tile.options[name]) for name, n in tile.sizes.items()}
         found.insert(0, replace(tile, sizes=sizes))
-    return [replace(tile, stack=stack_for(planner, tile.mapping, tile.sizes, allowance)) for tile in found]
+    own = {axis.name for mapping in mappings for axis in mapping.axes}
+    depth = next((n for n, loop in enumerate(planner.schedule.loops(block)) if loop in own), 0)
+    return [replace(tile, depth=depth, stack=stack_for(planner, tile.mapping, tile.sizes, allowance)) for tile in found]
 
 
 def _unit_cycles(planner: Planner, mapping: LoopMapping) -> float:
