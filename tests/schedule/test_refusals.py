@@ -262,3 +262,22 @@ def test_a_parallel_loop_at_the_edge_of_a_vector_loop():
     s.parallel("j")
     tw.build(s.program)(x, y)
     assert (x == y).all()
+
+
+def test_an_affine_schedule_takes_no_time_for_a_block_inside_another():
+    text = """
+@tw.blocks
+def kernel(A):
+    A = tw.array((4, 4), "float64")
+    for i in range(4):
+        with tw.block("outer"):
+            for j in range(4):
+                with tw.block("inner", tw.spatial(i, 4), tw.spatial(j, 4)) as (i, j):
+                    A[i, j] += 1.0
+"""
+    s, a = tw.Schedule(tw.parse(text)), np.zeros((4, 4))
+    with pytest.raises(tw.ScheduleError, match=r"a time for each of: outer\."):
+        s.apply_affine("i", {"outer": "-i", "inner": "j"})
+    s.apply_affine("i", {"outer": "-i"})
+    tw.build(s.program)(a)
+    assert (a == 1).all()

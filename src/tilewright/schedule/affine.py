@@ -58,7 +58,9 @@ def apply_affine(
     program = _without_temporaries(program, loop, last or loop, action)
     roots = _roots(program, loop, last or loop, action)
     site = roots[0]
-    blocks = [block for root in roots for block in blocks_in_scope(root)]
+    level = len(site.context.blocks)
+    # A block without iterators moves with all that it holds.
+    blocks = [block for root in roots for block in blocks_in_scope(root) if len(block.context.blocks) == level]
     if not isinstance(times, Mapping) or set(times) != {block.node.name for block in blocks}:
         raise refusal(action, site, f"It needs a time for each of: {', '.join(block.node.name for block in blocks)}.")
     vectors = [_vector(block, times[block.node.name], action) for block in blocks]
@@ -74,7 +76,6 @@ def apply_affine(
         node = bind_all_to_loops(block.node, block.axes)
         timed[block.node.name] = _Timed(node, own, (*time, *ties))
     depths = {block.node.name: len(block.context.time) for block in blocks}
-    level = len(site.context.blocks)
 
     def retime(access: Access) -> Sequence[Index]:
         name = access.context.blocks[level].name
