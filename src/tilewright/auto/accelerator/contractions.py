@@ -16,7 +16,7 @@ from tilewright.auto.accelerator.product_inputs import (
     sliding_passes,
 )
 from tilewright.auto.accelerator.product_tiles import ProductTile, ranked_tiles
-from tilewright.auto.accelerator.routes import route, route_new, stage_fused_rows
+from tilewright.auto.accelerator.routes import route, route_new, stage_fused_rows, stage_packed
 from tilewright.auto.accelerator.tiles import bind_to_cores, share_among_cores
 from tilewright.auto.context import Declined, Planner
 from tilewright.auto.contraction.driver import find_mappings, open_blocks, tensorize, through_branch
@@ -275,6 +275,22 @@ class _AcceleratorPlan(TilePlan):
             self.sum_block = nest.block
             nest.block = s.rfactor(nest.steps[0], nest.block)
         self._stage_fused_rows(nest)
+        self._stage_unpadded(nest)
+
+    def _stage_unpadded(self, nest: TiledNest) -> None:
+        """Fetches the packed inputs whose padding can wait for the last link."""
+        for use in self.reuse:
+            value, links = self._value(nest, use), accelerator_of(self.planner).route(GLOBAL, use.operand.memory)
+            can_wait = len(links) > 1 and links[-1].copy(frozenset(["pads"])) and value.dtype == use.access.dtype
+            if can_wait and is_packed_input(self.planner, use):
+                tile = [nest.points[name] for name in dict.fromkeys([*map(str, use.axes), *nest.points])]
+                levels = self._levels(nest, use)
+                stage_packed(self.planner, nest.block, value, links[-1].source, tile, self.allowance, levels)
+
+    def _levels(self, nest: TiledNest, use: MappedOperand) -> int | None:
+        """Returns for how many loops of steps an input stays in a memory on its way, or None if for longer."""
+        levels = {Reuse.STEP: 0, Reuse.WINDOW: len(sliding_passes(self.mapping)), Reuse.TILE: len(nest.steps)}
+        return levels.get(self.reuse[use])
 
     def _stage_fused_rows(self, nest: TiledNest) -> None:
         """Fetches the inputs whose fused rows are consecutive by just those rows, which a box would round up."""
@@ -337,11 +353,11 @@ class _AcceleratorPlan(TilePlan):
 
     def schedule_copies(self, nest: TiledNest) -> None:
         planner, s = self.planner, self.planner.schedule
-        levels = {Reuse.STEP: 0, Reuse.WINDOW: len(sliding_passes(self.mapping)), Reuse.TILE: len(nest.steps)}
-        for use, reuse in self.reuse.items():
+        for use in self.reuse:
+            levels = self._levels(nest, use)
             rows = len(use.axes) - 1 if is_gathered_by_rows(planner, self.mapping, use) else 0
             rank = len(self._stacked(use)) + len(use.axes) - rows
-            route(planner, nest.copies[use], rank, self.allowance, levels[reuse] + rows if reuse in levels else None)
+            route(planner, nest.copies[use], rank, self.allowance, None if levels is None else levels + rows)
         if self.sum_block:
             (sums,) = written_by(planner.block(nest.store).node)
             s.set_scope(sums, accelerator_of(planner).vector.memory)

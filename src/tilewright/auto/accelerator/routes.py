@@ -14,6 +14,7 @@ from tilewright.auto.contraction.steps import loop_around
 from tilewright.errors import ScheduleError
 from tilewright.ir.buffer import GLOBAL, Buffer
 from tilewright.ir.expr import Load
+from tilewright.ir.index import Expr
 from tilewright.ir.inits import from_anchor
 from tilewright.ir.nests import axes_of
 from tilewright.ir.node import find
@@ -59,8 +60,11 @@ def _route_on_links(planner: Planner, block: str, rank: int, allowance: Allowanc
     store = site.node.store
     assert store
     if is_packed(planner, store.value, store.buffer.dtype, store.buffer.memory) and packed_copy(site):
-        links = target.route(GLOBAL, store.buffer.memory)
-        if len(links) == 1 or (links and _stage_packed(planner, block, (), links[-1].source, rank, allowance, levels)):
+        links, value = target.route(GLOBAL, store.buffer.memory), bound_store(site.node).value
+        tile = _tile_loops(site, rank)
+        if len(links) == 1 or (
+            links and stage_packed(planner, block, value, links[-1].source, tile, allowance, levels)
+        ):
             return True
     source = padded_source(store.value) if site.node.copy else None
     if not source or not (links := target.route(source.buffer.memory, store.buffer.memory)):
@@ -73,28 +77,34 @@ def _route_on_links(planner: Planner, block: str, rank: int, allowance: Allowanc
     return True
 
 
-def _stage_packed(
+def stage_packed(
     planner: Planner,
     block: str,
-    path: Sequence[int],
+    value: Expr,
     memory: str,
-    rank: int,
+    tile: Sequence[str],
     allowance: Allowance,
     levels: int | None = None,
 ) -> bool:
-    """Copies the part at `path` of a block's value to a memory, in tiles that the host packs, if it can."""
+    """Copies a part of a block's value to a memory, in tiles that the host packs. Returns whether it can.
+
+    `tile` has the block's innermost loops, in the order in which the copy is to have those that it needs.
+    """
     site = planner.block(block)
-    value = dict(subexpressions(bound_store(site.node).value))[tuple(path)]
     buffer = find(Load, value)[0].buffer
+    outer = [loop.name for loop in site.loops[: len(site.loops) - len(tile)]]
+
+    def axes(depth: int) -> list[str]:
+        return [name for name in (*outer[depth:], *tile) if name in value.variables and planner.length(name) > 1]
 
     def size(depth: int) -> int:
-        shape = [planner.extent(axis) for axis in axes_of(site.loops[depth:]) if axis.name in value.variables]
-        return accelerator_of(planner).memory(memory).room([n for n in shape if n != 1], value.dtype.itemsize)
+        return accelerator_of(planner).memory(memory).room([*map(planner.length, axes(depth))], value.dtype.itemsize)
 
     with planner.attempt() as outcome:
-        depth = _depth(planner, site, buffer, memory, rank, allowance, levels, size)
-        at = site.loops[depth - 1].name if depth else None
-        copy = planner.schedule.reindex(block, buffer.name, at=at, memory=memory, factor=path)
+        depth = _depth(planner, site, buffer, memory, len(tile), allowance, levels, size)
+        path = next(path for path, own in subexpressions(bound_store(site.node).value) if own == value)
+        at = outer[depth - 1] if depth else None
+        copy = planner.schedule.reindex(block, buffer.name, at=at, axes=axes(depth), memory=memory, factor=path)
         if not _route_on_links(planner, copy, len(planner.block(copy).private_loops), replace(allowance, share=0)):
             raise Declined("the host cannot pack it.")
     return not outcome.refusal
@@ -118,8 +128,7 @@ def _stage_by_loops(planner: Planner, block: str, buffer: Buffer, rank: int, all
         return False
     memory = accelerator_of(planner).vector.memory
     if is_packed(planner, uses[0], buffer.dtype, memory) and _is_read_across(planner, site, uses[0], rank):
-        path = next(path for path, value in subexpressions(bound_store(site.node).value) if value == uses[0])
-        return _stage_packed(planner, block, path, memory, rank, allowance)
+        return stage_packed(planner, block, uses[0], memory, _tile_loops(site, rank), allowance)
     if not (_is_fused(planner, site, uses[0], rank) if len(uses) == 1 else _lie_apart(planner, site, buffer, rank)):
         return False
     allowance = replace(allowance, share=0)
@@ -137,15 +146,19 @@ def _stage_by_loops(planner: Planner, block: str, buffer: Buffer, rank: int, all
     return not outcome.refusal
 
 
+def _tile_loops(site: Site[Block], rank: int) -> list[str]:
+    return [axis.name for axis in axes_of(site.loops[len(site.loops) - rank :])]
+
+
 def _is_read_across(planner: Planner, site: Site[Block], load: Load, rank: int) -> bool:
     """Says whether a tile reads a box of an array, but its last loop does not run along the array's last axis."""
-    names = [axis.name for axis in axes_of(site.loops[len(site.loops) - rank :])]
+    names = _tile_loops(site, rank)
     return bool(names) and planner.stride(load, names[-1]) > 1 and rectangle(load, names) is not None
 
 
 def _is_fused(planner: Planner, site: Site[Block], load: Load, rank: int) -> bool:
     """Says whether only fused loops keep an access from being a box, and links can copy it as it lies in memory."""
-    names = [axis.name for axis in axes_of(site.loops[len(site.loops) - rank :])]
+    names = _tile_loops(site, rank)
     is_divided = any(atom.variables.intersection(names) for value in load.indices for atom in value.compounds)
     is_even = is_divided and all(flat_offset(load, site.axes).coefficient(name) is not None for name in names)
     return is_even and can_reshape(planner)
